@@ -1,0 +1,1 @@
+"""nnU-Net's trainer hooks, translated to ours."""

@@ -1,0 +1,1 @@
+"""What each case is labelled for, as plain validated data."""

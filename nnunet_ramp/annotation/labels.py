@@ -1,0 +1,51 @@
+"""The structures of a dataset, and the label values that make up each."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class LabelScheme:
+    """Structures in the order of the network's outputs (after background, unless they are regions)."""
+
+    values: Mapping[str, tuple[int, ...]]
+    ignore: int | None = None
+
+    @classmethod
+    def from_dataset_json(cls, dataset_json: Mapping[str, Any]) -> Self:
+        labels = dataset_json["labels"]
+        values = {
+            name: tuple(int(value) for value in np.atleast_1d(given))
+            for name, given in labels.items()
+            if name != "ignore"
+        }
+        values = {name: members for name, members in values.items() if any(members)}
+        if all(len(members) == 1 for members in values.values()):
+            values = dict(sorted(values.items(), key=lambda item: item[1]))
+        return cls(values, labels.get("ignore"))
+
+    @property
+    def structures(self) -> tuple[str, ...]:
+        return tuple(self.values)
+
+    @property
+    def has_regions(self) -> bool:
+        return any(len(members) > 1 for members in self.values.values())
+
+    def membership(self) -> NDArray[np.bool_]:
+        """`[value, structure]`: whether the label value, counted from 0 for background, is part of the structure."""
+        highest = max(max(members) for members in self.values.values())
+        return np.array([[value in members for members in self.values.values()] for value in range(highest + 1)])
+
+    def possible_values(self, annotated: Collection[str]) -> NDArray[np.bool_]:
+        """`[stored, true]`: the values that a voxel might have under full annotation, given its stored value.
+
+        Two values cannot be told apart when the annotated structures agree on them. So an unannotated structure may
+        lie anywhere in the background, and an unannotated inner region anywhere inside its parent.
+        """
+        seen = self.membership()[:, [name in annotated for name in self.structures]]
+        return np.asarray((seen[:, None] == seen[None]).all(axis=2))

@@ -1,0 +1,26 @@
+"""The `nnunet-ramp` executable. Commands import their work when called, so that `--help` is instant."""
+
+import sys
+
+import typer
+
+from nnunet_ramp.cli import data, models, pages, training
+from nnunet_ramp.errors import RampError
+
+app = typer.Typer(
+    help="Train one nnU-Net from scans that were each labelled for only some structures, or not at all.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for group in (data, training, models, pages):
+    app.add_typer(group.commands)
+
+
+def main() -> None:
+    try:
+        app()
+    except (RampError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

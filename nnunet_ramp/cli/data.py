@@ -1,0 +1,5 @@
+"""Commands that make datasets and prediction inputs."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that score, choose, apply and ship models."""
+
+import typer
+
+commands = typer.Typer()

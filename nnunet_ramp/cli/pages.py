@@ -1,0 +1,5 @@
+"""Commands that show data and results."""
+
+import typer
+
+commands = typer.Typer()

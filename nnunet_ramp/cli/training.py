@@ -1,0 +1,5 @@
+"""Commands that set up training."""
+
+import typer
+
+commands = typer.Typer()

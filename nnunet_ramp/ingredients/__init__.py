@@ -1,0 +1,1 @@
+"""Mixers and loss terms. None sees the trainer or another term."""

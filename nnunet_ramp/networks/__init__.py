@@ -1,0 +1,1 @@
+"""The networks that train beside nnU-Net's own."""

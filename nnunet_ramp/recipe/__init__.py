@@ -1,0 +1,1 @@
+"""How to train, as plain validated data."""

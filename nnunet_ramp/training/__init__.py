@@ -1,0 +1,1 @@
+"""From a recipe to batches and the one training step."""
