@@ -1,0 +1,1 @@
+"""A synthetic dataset, taken through the real commands beside stock nnU-Net."""
