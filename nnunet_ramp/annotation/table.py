@@ -43,6 +43,8 @@ class CaseRecord(_Frozen):
     """Weak labels."""
     model_labelled: tuple[str, ...] = ()
     """The annotated structures that a model filled in. They are trained on, and never scored against."""
+    empty: tuple[str, ...] = ()
+    """The annotated structures whose mask holds no voxel."""
     spacing: tuple[float, float] | None = None
     """Millimetres per row and per column of a stored 2D image, where known."""
 
@@ -50,6 +52,11 @@ class CaseRecord(_Frozen):
     def outlined(self) -> tuple[str, ...]:
         """The annotated structures that came with a mask, be it an empty one, and not just a weak label."""
         return tuple(name for name in self.annotated if self.presence.get(name) is not False)
+
+    @property
+    def marked(self) -> tuple[str, ...]:
+        """The annotated structures that are not known to be absent."""
+        return tuple(name for name in self.outlined if name not in self.empty)
 
     @property
     def scored(self) -> tuple[str, ...]:
@@ -73,6 +80,12 @@ class Reading(_Frozen):
     """How the training images were read, so that new scans can be read alike. It names no case."""
 
     size: tuple[int, int] | None = None
+    """The rows and columns that 2D images are scaled to."""
+    sides: tuple[int, int] | None = None
+    """Of unscaled 2D images, the least and greatest side of a square with an image's area."""
+    dimensions: Literal[2, 3] | None = None
+    stack_axes: tuple[float, ...] | None = None
+    """Where oblique stacks keep their acquisition axes: the direction matrix that each is flipped to lie closest to."""
 
 
 class AnnotationTable(_Frozen):
