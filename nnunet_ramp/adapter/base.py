@@ -1,0 +1,244 @@
+"""The nnU-Net trainer behind all of ours. It only translates nnU-Net's hooks."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.ddp_allgather import AllGatherGrad
+from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
+from torch import Tensor, distributed
+
+from nnunet_ramp.adapter import checkpoints, figures
+from nnunet_ramp.adapter.loaders import build_loaders, in_workers
+from nnunet_ramp.adapter.run import check_previous_stage, plan_run
+from nnunet_ramp.adapter.validation import validate
+from nnunet_ramp.annotation.table import without_case_names
+from nnunet_ramp.errors import RampError
+from nnunet_ramp.functional.marginal import DeepMarginalLoss, overlap_counts
+from nnunet_ramp.ingredients.context import Hardware
+from nnunet_ramp.recipe.overrides import flattened
+from nnunet_ramp.recipe.settings import Recipe
+from nnunet_ramp.training.batch import unpacked
+from nnunet_ramp.training.kit import Kit
+from nnunet_ramp.training.step import Student, train_step
+
+_LOG_PREFIX = "ramp/"
+_MILESTONES = 20  # Checkpoints and sample pictures per run. At 1,000 epochs that is nnU-Net's own rhythm.
+
+
+class RampTrainer(nnUNetTrainer):
+    recipe: ClassVar[Recipe]
+    adapts: ClassVar[bool] = False
+    """Whether it drops the ingredients that the dataset has no use for."""
+
+    def __init__(
+        self,
+        plans: dict[str, Any],
+        configuration: str,
+        fold: int | str,
+        dataset_json: dict[str, Any],
+        device: torch.device = torch.device("cuda"),  # noqa: B008 - nnU-Net's signature
+    ) -> None:
+        with _without_traceback():
+            super().__init__(plans, configuration, fold, without_case_names(dataset_json), device)
+            managers = self.plans_manager, self.configuration_manager
+            self.run = plan_run(type(self).__name__, self.recipe, self.adapts, *managers, fold)
+        self.num_epochs = self.run.recipe.epochs
+        self.num_iterations_per_epoch = self.run.recipe.steps_per_epoch
+        self.num_val_iterations_per_epoch = self.run.recipe.validation_steps
+        self.save_every = min(self.save_every, max(1, self.num_epochs // _MILESTONES))
+        self._progress = torch.zeros(())
+        self._resumed = False
+
+    def initialize(self) -> None:
+        with _without_traceback():
+            check_previous_stage(self.run, self.folder_with_segs_from_previous_stage, self.configuration_manager)
+        if (seed := self.run.recipe.seed) is not None:
+            torch.manual_seed(seed)
+            np.random.seed([seed, self.local_rank])
+        super().initialize()
+
+        def build(outputs: int) -> torch.nn.Module:
+            managers = self.plans_manager, self.configuration_manager
+            return self.build_network_architecture(*managers, self.num_input_channels, outputs, False)
+
+        channels = len(self.configuration_manager.normalization_schemes)
+        structures = len(self.run.scheme.structures)
+        self.kit = Kit(self.run.recipe, self._bare_network(), build, structures, channels, self._hardware())
+        self.logger.local_logger.my_fantastic_logging |= {_LOG_PREFIX + name: [] for name in self.kit.measured}
+
+    def _hardware(self) -> Hardware:
+        precision = torch.float16 if self.device.type == "cuda" else None
+        return (
+            Hardware(self.device, precision, torch.compile)
+            if self._do_i_compile()
+            else Hardware(self.device, precision)
+        )
+
+    def _bare_network(self) -> Any:
+        network = self.network.module if self.is_ddp else self.network
+        return getattr(network, "_orig_mod", network)
+
+    def _build_loss(self) -> DeepMarginalLoss:
+        weights = super()._build_loss().weight_factors if self.enable_deep_supervision else [1.0]
+        pool = (_sum_over_ranks if self.is_ddp else _sum_over_batch) if self.configuration_manager.batch_dice else None
+        return DeepMarginalLoss([float(weight) for weight in weights], pool)
+
+    def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:
+        *others, mirror_axes = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        # All axes or none: a rotation by 180 degrees turns a vertical flip into a left-right one.
+        self.inference_allowed_mirroring_axes = mirror_axes if self.run.recipe.mirroring else None
+        return (*others, self.inference_allowed_mirroring_axes)
+
+    def do_split(self) -> tuple[list[str], list[str]]:
+        return self.run.fold.training, self.run.fold.validation
+
+    def get_dataloaders(self) -> tuple[Any, Any]:
+        training, validation = build_loaders(self, self.run)
+        self._progress = training.progress.fill_(self.kit.progress)
+        workers, pin = get_allowed_n_proc_DA(), self.device.type == "cuda"
+        return in_workers(training, workers, pin), in_workers(validation, workers and max(1, workers // 2), pin)
+
+    def on_train_start(self) -> None:
+        if not self.was_initialized:
+            self.initialize()
+        folder = Path(self.output_folder)
+        if self._resumed:
+            self._best_ema = checkpoints.best_score(folder)
+        elif self.local_rank == 0 and (earlier := checkpoints.set_aside_earlier_run(folder, Path(self.log_file))):
+            self.print_to_log_file(f"This fold had been trained before. That run was moved to {earlier}")
+        super().on_train_start()
+        settings = [
+            f"{key}={'off' if value is None else value}" for key, value in flattened(self.run.recipe.model_dump())
+        ]
+        self.print_to_log_file("\n".join([*self.run.notes, f"Recipe: {' '.join(settings)}"]), add_timestamp=False)
+
+    def train_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        last_of_epoch = (self.kit.steps_done + 1) % self.num_iterations_per_epoch == 0
+        drawn = last_of_epoch and (self.current_epoch + 1) % self.save_every == 0 and self.local_rank == 0
+        moment = self.kit.next_moment(self.local_rank, with_pictures=drawn)
+        self._progress.fill_(self.kit.progress)
+        student = Student(self.network, self.loss, self.optimizer, self.grad_scaler)
+        train_step(student, self.kit, unpacked(batch, self.run.scheme, self.device), moment)
+        if moment.pictures:
+            path = Path(self.output_folder) / "samples" / f"epoch_{self.current_epoch:04d}.png"
+            figures.draw_samples(moment.pictures, path)
+        return moment.measurements
+
+    def on_train_epoch_end(self, train_outputs: list[dict[str, Tensor]]) -> None:
+        names = ["loss", *self.kit.measured]
+        missing = torch.full((), torch.nan, device=self.device)
+        values = torch.stack([torch.stack([step.get(name, missing) for step in train_outputs]) for name in names])
+        loss_went_wrong = not values[0].isfinite().all()
+        totals = self._summed_over_ranks(torch.stack([values.nansum(1), (~values.isnan()).sum(1)]))
+        means = dict(zip(names, (totals[0] / totals[1]).tolist(), strict=True))
+        self.logger.log("train_losses", np.nan if loss_went_wrong else means["loss"], self.current_epoch)
+        for name in self.kit.measured:
+            self.logger.log(_LOG_PREFIX + name, means[name], self.current_epoch)
+        self.print_to_log_file(
+            ", ".join(f"{name} {means[name]:.4f}" for name in names[1:] if not np.isnan(means[name]))
+        )
+
+    def validation_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        ready = unpacked(batch, self.run.scheme, self.device)
+        with self.kit.hardware.autocast():
+            outputs = self.network(ready.images)
+        outputs = outputs if self.enable_deep_supervision else [outputs]
+        return {"loss": self.loss(outputs, ready.target), "counts": overlap_counts(outputs[0], ready.target)}
+
+    def on_validation_epoch_end(self, val_outputs: list[dict[str, Tensor]]) -> None:
+        counts = self._summed_over_ranks(torch.stack([step["counts"] for step in val_outputs]).sum(0))
+        hits, false_alarms, misses = counts.cpu().double()
+        dice = 2 * hits / (2 * hits + false_alarms + misses)
+        mean = float(dice.nanmean())
+        if np.isnan(mean):
+            # Nothing to score was in view. A NaN would stay in the moving average, and freeze checkpoint_best.
+            mean = (self.logger.get_value("ema_fg_dice", None) or [0.0])[-1]
+        losses = torch.stack([step["loss"] for step in val_outputs])
+        total, count = self._summed_over_ranks(torch.stack([losses.sum(), losses.new_tensor(len(losses))])).tolist()
+        self.logger.log("mean_fg_dice", mean, self.current_epoch)
+        self.logger.log("dice_per_class_or_region", dice.tolist(), self.current_epoch)
+        self.logger.log("val_losses", total / count, self.current_epoch)
+
+    def _summed_over_ranks(self, values: Tensor) -> Tensor:
+        if self.is_ddp:
+            distributed.all_reduce(values)
+        return values
+
+    def on_epoch_end(self) -> None:
+        if not self.run.fold.validation:
+            self._best_ema = None  # With nothing to score, the latest weights are the best guess.
+        super().on_epoch_end()
+        if self.local_rank == 0:
+            curves = {name: self.logger.get_value(_LOG_PREFIX + name, None) for name in self.kit.measured}
+            figures.plot_terms(curves, Path(self.output_folder) / "progress_terms.png")
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        if self.is_ddp:
+            distributed.barrier()  # With --val_best, the other ranks go on to read what the first one wrote.
+
+    def save_checkpoint(self, filename: str) -> None:
+        if self.local_rank != 0 or self.disable_checkpointing:
+            return
+        stock = {
+            "network_weights": self._bare_network().state_dict(),
+            "optimizer_state": self.optimizer.state_dict(),
+            "grad_scaler_state": self.grad_scaler.state_dict() if self.grad_scaler else None,
+            "logging": self.logger.get_checkpoint(),
+            "_best_ema": self._best_ema,
+            "current_epoch": self.current_epoch + 1,
+            "init_args": self.my_init_kwargs,
+            "trainer_name": type(self).__name__,
+            "inference_allowed_mirroring_axes": self.inference_allowed_mirroring_axes,
+        }
+        checkpoints.write(stock, Path(filename), self.run, self.kit)
+
+    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
+        if not self.was_initialized:
+            self.initialize()
+        checkpoint = torch.load(filename_or_checkpoint, map_location="cpu", weights_only=False)
+        with _without_traceback():
+            checkpoints.restore(checkpoint, self.run, self.kit)
+        super().load_checkpoint(str(filename_or_checkpoint))
+        self._resumed = True
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        self.set_deep_supervision_enabled(False)
+        # The bare network: ranks predict different numbers of cases, which DDP's wrapper does not allow for.
+        summary = validate(self, self._bare_network().eval(), self.run, save_probabilities)
+        self.set_deep_supervision_enabled(self.enable_deep_supervision)
+        if summary is None:
+            self.print_to_log_file("Validation complete. This process had nothing to score.")
+            return
+        for name, (label, scores) in zip(self.run.scheme.structures, summary["mean"].items(), strict=True):
+            self.logger.log_summary(f"final_val/class_{label}_dice", scores["Dice"])
+            self.print_to_log_file(f"{name}:", "not validated" if np.isnan(scores["Dice"]) else scores["Dice"])
+        self.logger.log_summary("final_val/foreground_dice", summary["foreground_mean"]["Dice"])
+        self.print_to_log_file("Validation complete")
+        self.print_to_log_file("Mean Validation Dice: ", summary["foreground_mean"]["Dice"])
+
+
+def _sum_over_batch(sums: Tensor) -> Tensor:
+    return sums.sum(1)
+
+
+def _sum_over_ranks(sums: Tensor) -> Tensor:
+    return AllGatherGrad.apply(sums.sum(1)).sum(0)
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    """Under nnU-Net's command, a user's error is a message and exit status 2. A Python caller gets the exception."""
+    try:
+        yield
+    except RampError as error:
+        if Path(sys.argv[0]).stem != "nnUNetv2_train":
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

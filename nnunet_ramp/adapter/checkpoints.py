@@ -1,0 +1,79 @@
+"""Checkpoints that survive a kill, a changed recipe and a careless restart."""
+
+import shutil
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nnunet_ramp.adapter.run import Run
+from nnunet_ramp.errors import RampError
+from nnunet_ramp.recipe.overrides import flattened
+from nnunet_ramp.recipe.settings import Recipe
+from nnunet_ramp.storage.atomic import replacing
+from nnunet_ramp.training.kit import Kit
+
+STATE_KEY = "ramp"
+FORMAT = 1
+EARLIER = "earlier"
+
+
+def write(checkpoint: dict[str, Any], path: Path, run: Run, kit: Kit) -> None:
+    """Add our state, which holds only tensors and builtins, to nnU-Net's."""
+    state = {"format": FORMAT, "recipe": run.recipe.model_dump(), "data": _data_identity(run), "kit": kit.state_dict()}
+    with replacing(path) as scratch:
+        torch.save(checkpoint | {STATE_KEY: state}, scratch)
+
+
+def restore(checkpoint: dict[str, Any], run: Run, kit: Kit) -> None:
+    """Load our state, unless the run that saved it was another one."""
+    state = checkpoint.get(STATE_KEY)
+    if state is None or state["format"] != FORMAT:
+        raise RampError(
+            "This checkpoint was not written by a training with this version of nnunet-ramp or an older one."
+        )
+    remedy = "Undo the change, or start without --c or --val: the earlier run is then moved aside and kept."
+    if state["data"] != _data_identity(run):
+        raise RampError(f"The dataset or this fold's cases have changed since the checkpoint was written. {remedy}")
+    then, now = (dict(flattened(recipe.model_dump())) for recipe in (Recipe(**state["recipe"]), run.recipe))
+    changes = [
+        f"  {key}: was {_shown(then.get(key))}, is now {_shown(now.get(key))}\n"
+        for key in then | now
+        if then.get(key) != now.get(key)
+    ]
+    if changes:
+        raise RampError(f"The recipe has changed since the checkpoint was written:\n{''.join(changes)}{remedy}")
+    kit.load_state_dict(state["kit"])
+
+
+def best_score(fold_folder: Path) -> float | None:
+    """The score of `checkpoint_best`, which may be newer than the checkpoint that a run resumes from."""
+    path = fold_folder / "checkpoint_best.pth"
+    return torch.load(path, map_location="cpu", weights_only=False, mmap=True)["_best_ema"] if path.is_file() else None
+
+
+def set_aside_earlier_run(fold_folder: Path, keep: Path) -> Path | None:
+    """Move all but `keep` into a dated subfolder if there are checkpoints, and return that."""
+    for unfinished in fold_folder.glob(".unfinished-*"):
+        unfinished.unlink()
+    if not any(fold_folder.glob("checkpoint_*.pth")):
+        return None
+    destination = fold_folder / EARLIER / datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
+    destination.mkdir(parents=True)
+    for described in fold_folder.parent.glob("*.json"):
+        shutil.copy(described, destination)
+    # The final checkpoint goes last: until it has gone, --c still sees the earlier run as finished.
+    for path in sorted(fold_folder.iterdir(), key=lambda path: (path.suffix == ".pth", path.stem.endswith("final"))):
+        if path.name not in (EARLIER, keep.name, "wandb"):
+            path.rename(destination / path.name)
+    return destination
+
+
+def _data_identity(run: Run) -> dict[str, str]:
+    training = run.table.model_copy(update={"cases": {key: run.table.cases[key] for key in run.fold.training}})
+    return {"table": run.table.identity(), "training": training.identity()}
+
+
+def _shown(value: object) -> object:
+    return "off" if value is None else value

@@ -1,0 +1,81 @@
+"""All that is checked and decided before a training starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nnunet_ramp.adapter.folds import Fold, fold_of
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.annotation.table import AnnotationTable
+from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.recipe.adaptation import adapted
+from nnunet_ramp.recipe.overrides import BLOCK_KEY, overridden
+from nnunet_ramp.recipe.settings import Recipe
+from nnunet_ramp.storage import freshness
+from nnunet_ramp.storage.cases import annotation_of
+from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.storage.intensity import check_ct_window
+from nnunet_ramp.training.situation import situation_of
+from nnunet_ramp.training.survey import Case, survey
+
+DEFAULT_TRAINER = "nnUNetTrainerRAMP"
+
+
+# No repr: nnU-Net prints every attribute of a trainer into debug.json, which users share with their models.
+@dataclass(frozen=True, repr=False)
+class Run:
+    dataset: Dataset
+    table: AnnotationTable
+    scheme: LabelScheme
+    fold: Fold
+    cases: dict[str, Case]
+    recipe: Recipe
+    notes: list[str]
+
+
+def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration: Any, fold_number: int | str) -> Run:
+    """`plans` and `configuration` are nnU-Net's managers. A trainer that `adapts` may change its ingredients."""
+    block = configuration.configuration.get(BLOCK_KEY, {})
+    recipe = overridden(base, block, fixed_for=None if trainer == DEFAULT_TRAINER else trainer)
+    dataset = Dataset(plans.dataset_name)
+    freshness.check_description(dataset, plans.plans_name)
+    table = annotation_of(dataset)
+    freshness.check_cases(dataset, table, plans, configuration)
+    check_ct_window(dataset, plans.plans)
+    scheme = LabelScheme.from_dataset_json(dataset.dataset_json())
+    fold = fold_of(dataset, table, scheme, fold_number)
+    folder = dataset.preprocessed / configuration.data_identifier
+    cases = survey(folder, table, scheme, plans.transpose_forward, configuration.spacing)
+    _check_masks(cases, dataset)
+    situation = situation_of(
+        [cases[key] for key in fold.training],
+        cases.values(),
+        scheme,
+        dimensions=len(configuration.patch_size),
+        cascade=configuration.previous_stage_name is not None,
+    )
+    # Consistency has a use even when no label is missing, so it keeps its teacher.
+    keep = {*block, *(["teacher"] if recipe.consistency else [])} if adapts else Recipe.model_fields
+    recipe, notes = adapted(recipe, situation, keep, trainer)
+    return Run(dataset, table, scheme, fold, cases, recipe, notes)
+
+
+def check_previous_stage(run: Run, folder: str | None, configuration: Any) -> None:
+    """The second stage of a cascade needs the first one's prediction of every case."""
+    if folder is None:
+        return
+    predicted = {path.stem for path in Path(folder).glob("*")}
+    if missing := [case for case in (*run.fold.training, *run.fold.validation) if case not in predicted]:
+        raise RampError(
+            f"{configuration.previous_stage_name} has not predicted these cases yet: {some_of(missing)}. "
+            "Train all its folds, or its fold all, with the same trainer first."
+        )
+
+
+def _check_masks(cases: dict[str, Case], dataset: Dataset) -> None:
+    for case in cases.values():
+        if case.unlisted:
+            raise RampError(
+                f"The labels of {case.key} hold {case.unlisted[0]}, which the annotation table does not list as "
+                f"annotated there. Convert the dataset again, or mend the table with nnunet-ramp annotate {dataset.id}."
+            )

@@ -1,0 +1,49 @@
+"""The trainers that `nnUNetv2_train -tr` finds."""
+
+from nnunet_ramp.adapter.base import RampTrainer
+from nnunet_ramp.recipe.overrides import overridden
+from nnunet_ramp.recipe.settings import DEFAULT, Adversarial, Consistency, ContourNoise, Recipe, Teacher, Vicinal
+
+
+class nnUNetTrainerRAMP(RampTrainer):
+    """The best recipe that we have measured, adapted to the dataset."""
+
+    recipe = DEFAULT
+    adapts = True
+
+
+class nnUNetTrainerRAMP_Vicinal(RampTrainer):
+    """The RAMP paper: vicinal examples only. With weak labels, its RAMP+."""
+
+    recipe = Recipe(vicinal=Vicinal())
+
+
+class nnUNetTrainerRAMP_Adversarial(RampTrainer):
+    """Vicinal examples with the paper's discriminator."""
+
+    recipe = Recipe(vicinal=Vicinal(), adversarial=Adversarial())
+
+
+class nnUNetTrainerRAMP_Marginal(RampTrainer):
+    """The marginal loss alone."""
+
+    recipe = Recipe()
+
+
+class nnUNetTrainerRAMP_MeanTeacher(RampTrainer):
+    """The marginal loss, and uncertainty-gated consistency under Gaussian noise (UA-MT)."""
+
+    recipe = Recipe(teacher=Teacher(consistency=Consistency()))
+
+
+class nnUNetTrainerRAMP_ContourNoise(RampTrainer):
+    """The marginal loss, and uncertainty-gated consistency under learned contour noise."""
+
+    recipe = Recipe(teacher=Teacher(consistency=Consistency(contour=ContourNoise())))
+
+
+class nnUNetTrainerRAMP_Full(RampTrainer):
+    """The default, with the discriminator and contour noise as well."""
+
+    recipe = overridden(DEFAULT, {"adversarial": True, "teacher": {"consistency": {"contour": True}}})
+    adapts = True

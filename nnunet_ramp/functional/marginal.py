@@ -1,0 +1,95 @@
+"""nnU-Net's cross-entropy and Dice over what is known: the marginal loss of Shi et al. 2021."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
+
+from nnunet_ramp.functional.target import Target
+
+_SMOOTH = 1e-5
+
+
+def open_logits(logits: Tensor, known: Tensor) -> Tensor:
+    """The logits of background and of the structures that are not known, with the others at minus infinity."""
+    with_background = pad(known, (0, 0) * (known.ndim - 2) + (1, 0), value=False)
+    return logits.masked_fill(with_background, -torch.inf)
+
+
+def marginal_loss(logits: Tensor, target: Target, pool: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """Cross-entropy minus soft Dice, in float32. With everything known, it is nnU-Net's loss.
+
+        CE = -sum_{k known} y_k log p_k - (1 - sum_k y_k) log(p_0 + sum_{k not known} p_k)
+
+    For regions it is the binary cross-entropy of each region where that is known. Dice is averaged over the
+    structures that are known somewhere. A target in which nothing is known gives 0, and no gradient.
+
+    Args:
+        pool: For batch Dice, sums a `(3 statistics + 1 flag, B, K)` tensor over the batch. None scores each sample.
+    """
+    logits = logits.float()
+    supervised = target.supervised
+    if target.regions:
+        predicted = logits.sigmoid()
+        errors = binary_cross_entropy_with_logits(logits, target.probabilities, reduction="none")
+        # With an ignore label, nnU-Net sums over the regions where it otherwise averages.
+        errors = (errors * supervised).sum(1, keepdim=True) / (logits.shape[1] if target.counted is None else 1)
+    else:
+        log_probabilities = logits.log_softmax(1)
+        predicted = log_probabilities[:, 1:].exp()
+        log_remainder = open_logits(log_probabilities, target.known).logsumexp(1, keepdim=True)
+        errors = -(target.probabilities * log_probabilities[:, 1:]).sum(1, keepdim=True)
+        errors = errors - target.remainder * log_remainder
+    # Voxels with nothing known stay out of the mean, so that unlabelled samples do not dilute it.
+    informative = supervised.any(1, keepdim=True).expand_as(errors)
+    cross_entropy = (errors * informative).sum() / informative.sum().clamp_min(1)
+    return cross_entropy - _soft_dice(predicted, target, pool)
+
+
+def _soft_dice(predicted: Tensor, target: Target, pool: Callable[[Tensor], Tensor] | None) -> Tensor:
+    space = tuple(range(2, predicted.ndim))
+    supervised = target.supervised
+    truth = target.probabilities if target.counted is None else target.probabilities * target.counted
+    sums = torch.stack(
+        [
+            (predicted * truth).sum(space),
+            (predicted * supervised).sum(space),
+            truth.sum(space),
+            supervised.flatten(2).any(2).float(),
+        ]
+    )
+    overlap, predicted_size, true_size, is_known = sums if pool is None else pool(sums)
+    dice = (2 * overlap + _SMOOTH) / (predicted_size + true_size + _SMOOTH)
+    scored = is_known > 0
+    return (dice * scored).sum() / scored.sum().clamp_min(1)
+
+
+@dataclass(frozen=True)
+class DeepMarginalLoss:
+    """The marginal loss on each output of deep supervision, from the finest, with nnU-Net's weights."""
+
+    weights: Sequence[float]
+    pool: Callable[[Tensor], Tensor] | None = None
+
+    def __call__(self, outputs: Sequence[Tensor], target: Target) -> Tensor:
+        losses = [
+            weight * marginal_loss(logits, target.downsampled(logits.shape[2:]), self.pool)
+            for weight, logits in zip(self.weights, outputs, strict=True)
+            if weight
+        ]
+        return torch.stack(losses).sum()
+
+
+def overlap_counts(logits: Tensor, target: Target) -> Tensor:
+    """`(3, K)`: the true positives, false positives and false negatives of a hard prediction, where it is known."""
+    if target.regions:
+        predicted = logits > 0
+    else:
+        structures = torch.arange(1, logits.shape[1], device=logits.device).view(-1, *[1] * (logits.ndim - 2))
+        predicted = logits.max(1, keepdim=True).indices == structures
+    predicted = predicted & target.supervised
+    truth = (target.probabilities > 0.5) & target.supervised
+    axes = (0, *range(2, logits.ndim))
+    return torch.stack([mask.sum(axes) for mask in (predicted & truth, predicted & ~truth, ~predicted & truth)])

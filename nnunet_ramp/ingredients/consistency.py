@@ -1,0 +1,82 @@
+"""Uncertainty-gated consistency under Gaussian noise (UA-MT) or learned contour noise (Ye)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from nnunet_ramp.functional import teaching
+from nnunet_ramp.functional.target import Target
+from nnunet_ramp.functional.views import clamped_noise
+from nnunet_ramp.ingredients.context import Hardware, Moment
+from nnunet_ramp.ingredients.learner import Learner
+from nnunet_ramp.ingredients.teacher import MeanTeacher
+from nnunet_ramp.networks.dropout import ChannelDropout
+from nnunet_ramp.recipe.settings import Consistency
+
+
+@dataclass(frozen=True)
+class Lesson:
+    images: Tensor
+    """The student's input."""
+    probabilities: Tensor
+    gate: Tensor
+    regions: bool
+
+
+class ConsistencyTerm:
+    def __init__(
+        self, settings: Consistency, teacher: MeanTeacher, noise: Learner | None, channels: int, hardware: Hardware
+    ) -> None:
+        self.noise = noise
+        self._settings = settings
+        self._teacher = teacher
+        self._dropout = ChannelDropout(teacher.network, settings.dropout)
+        self._channels = channels
+        self._hardware = hardware
+
+    def prepare(self, images: Tensor, target: Target, moment: Moment) -> Lesson:
+        """Ask the teacher several times, and train the noise network on how unsure it was."""
+        strength = None
+        if self.noise is not None:
+            with self._hardware.autocast():
+                strength = self.noise.forward(images).float().sigmoid()
+        mean = self._ask_teacher(images, strength, target, moment)
+        for _ in range(self._settings.passes - 1):
+            mean += self._ask_teacher(images, strength, target, moment)
+        mean /= self._settings.passes
+        uncertainty = teaching.uncertainty(mean, target.regions)
+        gate = uncertainty < teaching.uncertainty_limit(moment.progress)
+        if target.counted is not None:
+            gate &= target.counted
+        moment.measurements["consistency_gate"] = teaching.share_of(gate, teaching.open_voxels(target))
+        moment.show("teacher's input", images[0])
+        moment.show("uncertainty", uncertainty[0])
+        if self.noise is not None and strength is not None:
+            loss = mse_loss(strength, (uncertainty / math.log(2)).clamp_max(1))
+            self.noise.learn(loss)
+            moment.measurements["noise_network"] = loss.detach()
+            moment.show("contour noise", strength[0])
+            images = self._noisy(images, strength, moment)
+        return Lesson(images, mean, gate, target.regions)
+
+    def loss(self, logits: Tensor, lesson: Lesson, moment: Moment) -> Tensor:
+        student = logits.float().sigmoid() if lesson.regions else logits.float().softmax(1)
+        error = teaching.gated_squared_error(student, lesson.probabilities, lesson.gate)
+        moment.measurements["consistency"] = error.detach()
+        return self._settings.weight * teaching.ramp_up(moment.progress) * error
+
+    def _ask_teacher(self, images: Tensor, strength: Tensor | None, target: Target, moment: Moment) -> Tensor:
+        with self._dropout.active(len(images), moment.generator):
+            return teaching.constrained(self._teacher(self._noisy(images, strength, moment)), target)
+
+    def _noisy(self, images: Tensor, strength: Tensor | None, moment: Moment) -> Tensor:
+        # Further channels hold the previous stage's labels in a cascade.
+        scans, further = images[:, : self._channels], images[:, self._channels :]
+        if strength is None or self._settings.contour is None:
+            noise = clamped_noise(moment.gaussian(scans), self._settings.noise)
+        else:
+            noise = clamped_noise(moment.gaussian(scans), self._settings.contour.scale) * strength.detach()
+        return torch.cat([scans + noise, further], dim=1)

@@ -1,0 +1,122 @@
+"""The `ramp` block of a plans configuration: nested settings laid over a trainer's recipe."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from nnunet_ramp.errors import RampError, suggestion
+from nnunet_ramp.recipe.settings import Recipe, Settings
+
+BLOCK_KEY = "ramp"
+_SWITCHES = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False, "none": False}
+
+
+def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
+    """`["epochs=10", "vicinal.alpha=1", "teacher=off"]` as a block."""
+    block: dict[str, Any] = {}
+    seen: list[str] = []
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals and text):
+            raise RampError(f"'{assignment}' is not a setting. Write KEY=VALUE, such as epochs=10.")
+        if key in seen:
+            raise RampError(f"The setting {key} is given twice.")
+        seen.append(key)
+        nested: Any = _value(text)
+        for part in reversed(key.split(".")):
+            nested = {part: nested}
+        _combine(block, nested)
+    return block
+
+
+def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Two blocks as one, where the upper one wins."""
+    result = dict(lower)
+    for key, value in upper.items():
+        if isinstance(result.get(key), Mapping) and (value is True or isinstance(value, Mapping)):
+            value = merged(result[key], {} if value is True else value)
+        result[key] = value
+    return result
+
+
+def overridden(recipe: Recipe, block: Mapping[str, Any], *, fixed_for: str | None = None) -> Recipe:
+    """The recipe with the block's settings. `fixed_for` names a trainer whose ingredients must stay as they are."""
+    try:
+        return Recipe.model_validate(_apply(Recipe, recipe.model_dump(), block, "", fixed_for))
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
+            + ("" if isinstance(fault["input"], Mapping) else f" (found {fault['input']!r})")
+            for fault in error.errors()
+        ]
+        raise RampError("The recipe is not valid:\n  " + "\n  ".join(faults)) from None
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings as dotted keys and values."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _value(text: str) -> Any:
+    if text.lower() in _SWITCHES:
+        return _SWITCHES[text.lower()]
+    if text.isdecimal():
+        return int(text)
+    try:
+        return float(text) if any(character.isdigit() for character in text) else text
+    except ValueError:
+        return text
+
+
+def _combine(block: dict[str, Any], addition: Mapping[str, Any]) -> None:
+    for key, value in addition.items():
+        present = block.get(key, True)
+        if key not in block or (present is True and isinstance(value, Mapping)):
+            block[key] = value
+        elif isinstance(present, dict) and (value is True or isinstance(value, Mapping)):
+            _combine(present, {} if value is True else value)
+        else:
+            raise RampError(f"The settings for '{key}' contradict each other: it is switched off, and given options.")
+
+
+def _ingredient(model: type[Settings], key: str) -> type[Settings] | None:
+    kinds = get_args(model.model_fields[key].annotation)
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)), None)
+
+
+def _all_keys(model: type[Settings], prefix: str = "") -> Iterator[str]:
+    for key in model.model_fields:
+        yield prefix + key
+        if ingredient := _ingredient(model, key):
+            yield from _all_keys(ingredient, f"{prefix}{key}.")
+
+
+def _apply(model: type[Settings], values: dict[str, Any], block: Any, prefix: str, fixed_for: str | None) -> Any:
+    if not isinstance(block, Mapping):
+        raise RampError(f"'{prefix[:-1] or BLOCK_KEY}' takes on, off or nested settings, not {block!r}.")
+    result = dict(values)
+    for key, value in block.items():
+        path = prefix + key
+        if key not in model.model_fields:
+            typed, _ = next(flattened({path: value}), (path, None))
+            raise RampError(f"There is no setting '{typed}'. {suggestion(typed, _all_keys(Recipe))}")
+        ingredient = _ingredient(model, key)
+        if ingredient is None:
+            if isinstance(value, bool) and key not in ("mirroring", "weak_labels"):
+                raise RampError(f"'{path}' takes a number, not on or off.")
+            result[key] = value
+            continue
+        wanted = value is not None and value is not False
+        if fixed_for and wanted != (values.get(key) is not None):
+            raise RampError(
+                f"The configuration would {'add' if wanted else 'remove'} '{path}', but the ingredients of {fixed_for} "
+                "are fixed. Use -tr nnUNetTrainerRAMP for your own mix, or a configuration without that setting."
+            )
+        options = {} if value is True else value
+        result[key] = _apply(ingredient, values.get(key) or {}, options, f"{path}.", fixed_for) if wanted else None
+    return result

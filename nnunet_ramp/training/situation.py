@@ -1,0 +1,75 @@
+"""The facts about a dataset from which a recipe is chosen."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.recipe.adaptation import Situation
+from nnunet_ramp.training.survey import Case
+
+# English and Latin, and the short forms of radiotherapy and cardiology.
+_SIDE_WORDS = {"l", "r", "lt", "rt", "lv", "rv", "la", "ra", "sin", "dex", "sinister", "sinistra", "dexter", "dextra"}
+_MOSTLY = 0.8
+_EXTENT_RATIO = 1.5
+
+
+def situation_of(
+    training: Sequence[Case], everyone: Collection[Case], scheme: LabelScheme, dimensions: int, cascade: bool
+) -> Situation:
+    labelled = [case for case in training if case.record.outlined]
+    complete = sum(len(set(case.record.annotated)) == len(scheme.structures) for case in labelled)
+    return Situation(
+        fully_labelled=complete,
+        partly_labelled=len(labelled) - complete,
+        unlabelled=len(training) - len(labelled),
+        cases_to_cover=_cases_to_cover(labelled, scheme.structures),
+        same_extent=_same_extent(labelled),
+        # From all cases: prediction mirrors every fold as the first one, so the folds must agree.
+        one_sided=tuple(
+            name for name in scheme.structures if named_for_a_side(name) or _lies_on_a_side(name, everyone, dimensions)
+        ),
+        regions=scheme.has_regions,
+        cascade=cascade,
+    )
+
+
+def named_for_a_side(name: str) -> bool:
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    # The L in "L3" numbers a lumbar vertebra.
+    words = [word for word in words if word != "l" or not re.search(r"(?<![a-z])l\d", name, re.IGNORECASE)]
+    return any(
+        word in _SIDE_WORDS or re.search("^(left|right)|(left|right)$", word) for word in words if word != "cleft"
+    )
+
+
+def _lies_on_a_side(name: str, cases: Collection[Case], dimensions: int) -> bool:
+    """Whether most cases have most of the structure in the same half of the image.
+
+    Any axis that training would mirror counts, since headers often do not tell which one is left to right.
+    """
+    shares = np.array([case.locations[name].share_in_first_half for case in cases if name in case.locations])
+    if not len(shares):
+        return False
+    shares = shares[:, -dimensions:]
+    return bool(np.any([(half >= _MOSTLY).mean(0) >= _MOSTLY for half in (shares, 1 - shares)]))
+
+
+def _cases_to_cover(cases: Sequence[Case], structures: Sequence[str]) -> int:
+    kinds = sorted({case.record.outlined for case in cases})
+    missing, count = set(structures), 0
+    while best := max((missing.intersection(kind) for kind in kinds), key=len, default=None):
+        missing, count = missing - best, count + 1
+    return count
+
+
+def _same_extent(cases: Sequence[Case]) -> bool:
+    """Whether the sources' typical fields of view, and most cases' own, are of about one size."""
+    if not cases:
+        return True
+    extents = np.array([case.frame.extent for case in cases])
+    sources = np.array([case.record.source for case in cases])
+    typical = [np.median(extents[sources == source], axis=0) for source in set(sources)]
+    compared = np.vstack([*typical, np.percentile(extents, [20, 80], axis=0)])
+    return bool(np.all(compared.max(0) <= _EXTENT_RATIO * compared.min(0)))

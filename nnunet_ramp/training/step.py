@@ -1,0 +1,113 @@
+"""The training step, top to bottom."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnunet_ramp.functional import teaching
+from nnunet_ramp.functional.marginal import DeepMarginalLoss
+from nnunet_ramp.functional.target import Target
+from nnunet_ramp.functional.views import pasted, pasted_target
+from nnunet_ramp.ingredients.context import Moment
+from nnunet_ramp.ingredients.region_mixing import draw_boxes, draw_view
+from nnunet_ramp.training.batch import Batch
+from nnunet_ramp.training.kit import Kit
+
+_GRADIENT_LIMIT = 12  # As in nnU-Net.
+
+
+@dataclass(frozen=True)
+class Student:
+    """nnU-Net's own network, with what nnU-Net trains it by."""
+
+    network: nn.Module
+    loss: DeepMarginalLoss
+    optimizer: torch.optim.Optimizer
+    scaler: Any = None
+
+
+def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None:
+    """Train everything on one batch. Losses and shares are left in `moment.measurements`."""
+    images, given, size = batch.images, batch.target, batch.size
+    moment.show("sample", images[size - 1])
+    moment.show("labels", given.probabilities[size - 1])
+    if kit.teacher:
+        kit.teacher.follow(student.network, moment.number)
+
+    # Consistency takes the leading, open samples. A rank that has none still runs it, to stay in step with the others.
+    lesson = None
+    asked = slice(max(1, batch.open))
+    if kit.consistency:
+        lesson = kit.consistency.prepare(images[asked], given[asked], moment)
+        lesson = lesson if batch.open else None
+    reserved = batch.open if lesson else 0
+
+    # The teacher completes the labels on the plain view, and the student gets a harder one.
+    completion = kit.recipe.completion
+    filled = None
+    whole = given
+    if completion and kit.teacher and moment.progress >= completion.start:
+        logits = kit.teacher(images)
+        filled = teaching.completed(logits, given, completion.confidence)
+        passed = filled.known.all(1, keepdim=True)
+        moment.measurements["completion_gate"] = teaching.share_of(passed, teaching.open_voxels(given))
+        boxes = []
+        if completion.mixing:
+            boxes = draw_boxes(completion.mixing, range(reserved, size), size, images.shape, moment)
+        if kit.adversarial:
+            whole = pasted_target(teaching.completed(logits, given, confidence=0), boxes)
+        del logits
+        images, given, filled = pasted(images, boxes), pasted_target(given, boxes), pasted_target(filled, boxes)
+        if completion.view:
+            images[:, : kit.channels] = draw_view(completion.view, images[:, : kit.channels], moment)
+        shown = boxes[0].into if boxes else size - 1
+        moment.show("student's view", images[shown])
+        moment.show("completed labels", filled.probabilities[shown])
+    if lesson:
+        images = torch.cat([lesson.images, images[reserved:]])
+        if kit.consistency and kit.consistency.noise:
+            given = _withheld(given, reserved)  # Supervision sees clean inputs only.
+
+    student.optimizer.zero_grad(set_to_none=True)
+    with kit.hardware.autocast(), kit.dropout.active(size, moment.generator) if kit.dropout else nullcontext():
+        outputs = student.network(images[:size])
+    outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+
+    loss = student.loss(outputs, given[:size])
+    moment.measurements["marginal"] = loss.detach()
+    if completion and filled is not None:
+        completion_loss = student.loss(outputs, filled[:size])
+        moment.measurements["completion"] = completion_loss.detach()
+        loss = completion.marginal_weight * loss + completion.weight * completion_loss
+    if kit.consistency and lesson:
+        loss = loss + kit.consistency.loss(outputs[0][asked], lesson, moment)
+    if kit.adversarial:
+        loss = loss + kit.adversarial.loss(outputs[0], whole[:size], moment)
+    moment.measurements["loss"] = loss.detach()
+
+    _descend(student, loss)
+    if kit.adversarial:
+        kit.adversarial.learn(outputs[0], whole[:size], moment)
+
+
+def _withheld(target: Target, samples: int) -> Target:
+    """The target with nothing known about its first samples."""
+    probabilities, known = target.probabilities.clone(), target.known.clone()
+    probabilities[:samples], known[:samples] = 0, False
+    return replace(target, probabilities=probabilities, known=known)
+
+
+def _descend(student: Student, loss: Tensor) -> None:
+    if student.scaler is None:
+        loss.backward()
+        nn.utils.clip_grad_norm_(student.network.parameters(), _GRADIENT_LIMIT)
+        student.optimizer.step()
+    else:
+        student.scaler.scale(loss).backward()
+        student.scaler.unscale_(student.optimizer)
+        nn.utils.clip_grad_norm_(student.network.parameters(), _GRADIENT_LIMIT)
+        student.scaler.step(student.optimizer)
+        student.scaler.update()
