@@ -16,6 +16,7 @@ from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to
 from torch import Tensor, distributed
 
 from nnunet_ramp.adapter.run import Run
+from nnunet_ramp.evaluation.stock_cases import stock_may_score
 from nnunet_ramp.evaluation.summary import write_summary
 from nnunet_ramp.storage.cases import reference_labels
 from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION
@@ -31,10 +32,9 @@ def validate(trainer: Any, network: torch.nn.Module, run: Run, save_probabilitie
         for name in (VALIDATION, PARTIAL_VALIDATION):
             shutil.rmtree(folder / name, ignore_errors=True)
         (folder / VALIDATION).mkdir()
-    # Stock commands score all that is in the validation folder on every structure.
+    for_stock = stock_may_score(run.table, run.scheme.structures, run.fold.validation, run.fold.never_validated)
     outputs = {
-        case: folder / (VALIDATION if _fully_scored(run, case) else PARTIAL_VALIDATION) / case
-        for case in run.fold.validation
+        case: folder / (VALIDATION if case in for_stock else PARTIAL_VALIDATION) / case for case in run.fold.validation
     }
     _predict(trainer, network, run, outputs, save_probabilities)
     if trainer.local_rank != 0 or not outputs:
@@ -43,10 +43,6 @@ def validate(trainer: Any, network: torch.nn.Module, run: Run, save_probabilitie
     predictions = {case: path.with_name(case + ending) for case, path in outputs.items()}
     references = reference_labels(run.dataset)
     return write_summary(predictions, references, run.table, trainer.dataset_json, folder / VALIDATION / "summary.json")
-
-
-def _fully_scored(run: Run, case: str) -> bool:
-    return set(run.table.cases[case].scored) == set(run.scheme.structures)
 
 
 def _predict(trainer: Any, network: torch.nn.Module, run: Run, outputs: dict[str, Path], probabilities: bool) -> None:

@@ -2,16 +2,27 @@
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from nnunet_ramp.annotation.table import CaseRecord
 from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.evaluation.comparison import compare_scores
 from nnunet_ramp.evaluation.distances import distances as measure_distances
+from nnunet_ramp.evaluation.files import check_output, save_evaluation
 from nnunet_ramp.evaluation.overlap import overlaps
-from nnunet_ramp.evaluation.pairs import Missing, PredictionSource, find_predictions, find_references, read_pair
+from nnunet_ramp.evaluation.pairs import (
+    Predictions,
+    PredictionSource,
+    References,
+    find_predictions,
+    find_references,
+    read_pair,
+)
 from nnunet_ramp.evaluation.scores import CaseScore, Evaluation, Unit, group_score
+from nnunet_ramp.evaluation.summary import nnunet_keys
 from nnunet_ramp.evaluation.workers import for_each_case
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.label_maps import LabelMap, LabelReader
@@ -21,13 +32,14 @@ def evaluate(
     dataset: int | str | Dataset,
     predictions: PredictionSource,
     *,
+    output: Path | str | None = None,
     references: Path | str | None = None,
-    missing: Missing | None = None,
+    missing: str | None = None,
+    compare: PredictionSource | None = None,
     subset: bool = False,
     distances: bool = True,
     voxels: bool = False,
     tolerance: float = 2.0,
-    progress: bool = True,
 ) -> Evaluation:
     """Dice, IoU, 95HD, ASD and surface Dice, on each case's annotated structures that no model filled in.
 
@@ -35,46 +47,117 @@ def evaluate(
         dataset: Its id or name.
         predictions: A folder of label maps, a model's folder (for its cross-validation), one of its folds, or
             files by case.
+        output: A JSON file to write, which nnU-Net's `load_summary_json` reads. CSV files go beside it.
         references: A folder of label maps to score against, in place of the dataset's own labels.
-        missing: What it means that one of those references holds no voxel of a structure. Without it, that stops.
-        subset: Allow references that have no prediction.
+        missing: 'absent' or 'unknown': what a structure is that one of those references lacks. Without it, that stops.
+        compare: A second model's predictions of the same cases.
+        subset: Leave out references, and cases of one model, that lack a prediction.
         distances: Off, only Dice and IoU are computed, which is quicker.
         voxels: Measure distances in voxels even where the spacing is known.
         tolerance: Of the surface Dice, in the distances' unit.
-        progress: Show a bar.
 
     Example:
-        >>> evaluate(501, "predictions", references="labelsTs").structures["heart"].dice.mean  # doctest: +SKIP
+        evaluate(501, "predictions", references="labelsTs").structures["heart"].dice.mean
     """
     if not (math.isfinite(tolerance) and tolerance >= 0):
         raise RampError(f"The tolerance is {tolerance}. Expected a distance of 0 or more.")
     if missing not in (None, "absent", "unknown"):
         raise RampError(f"--missing is '{missing}'. Expected 'absent' or 'unknown'.")
     dataset = dataset if isinstance(dataset, Dataset) else Dataset.find(dataset)
-    predicted = find_predictions(dataset, predictions)
-    if not predicted.files:
+    first = find_predictions(dataset, predictions)
+    second = None if compare is None else find_predictions(dataset, compare)
+    if not first.files:
         raise RampError("There are no predictions to score.")
-    true = find_references(dataset, predicted, None if references is None else Path(references), missing, subset)
-    records = {case: record for case, record in true.records.items() if record.scored}
-    if not records:
+    if output is not None:
+        check_output(Path(output))
+    true = find_references(dataset, first, None if references is None else Path(references), missing, subset)
+    cases = [case for case, record in true.records.items() if record.scored]
+    if not cases:
         raise RampError(
             f"There is nothing to score {some_of(true.records)} on: they have no labels, or only model-labelled ones. "
             "Predict annotated cases, or name other labels with --references."
         )
-    reader = LabelReader(dataset.dataset_json(), true.files[next(iter(records))])
-    scheme = reader.scheme
-    some_lack_spacing = any(record.spacing is None for record in records.values())
+    notes = _notes(first, true)
+    if second is not None:
+        cases = _shared(cases, first, second, subset)
+        notes += [f"The second model: {second.note}"] if second.note else []
+    dataset_json = dataset.dataset_json()
+    reader = LabelReader(dataset_json, true.files[cases[0]])
+    some_lack_spacing = any(true.records[case].spacing is None for case in cases)
+    scorer = _Scorer(reader, true, distances, voxels, tolerance, some_lack_spacing)
+    structures, scores = reader.scheme.structures, scorer.score(first, cases)
+    by_structure: dict[str, list[CaseScore]] = {name: [] for name in structures}
+    by_source: dict[str, dict[str, list[CaseScore]]] = defaultdict(lambda: defaultdict(list))
+    for each in scores:
+        by_structure[each.structure].append(each)
+        by_source[each.source][each.structure].append(each)
+    if unscored := [name for name, found in by_structure.items() if not found]:
+        notes.append(f"Not scored and left out of the mean, since no case here annotates it: {some_of(unscored, 30)}.")
+    evaluation = Evaluation(
+        scores=scores,
+        structures={name: group_score(found) for name, found in by_structure.items()},
+        sources={
+            source: {name: group_score(found[name]) for name in structures if name in found}
+            for source, found in sorted(by_source.items())
+        },
+        overall=group_score(scores),
+        tolerance=tolerance,
+        predictions={case: first.files[case] for case in cases},
+        references={case: true.files[case] for case in cases},
+        keys=nnunet_keys(dataset_json),
+        notes=tuple(notes),
+    )
+    if second is not None:
+        evaluation = replace(evaluation, comparison=compare_scores(scores, scorer.score(second, cases), structures))
+    if output is not None:
+        save_evaluation(evaluation, Path(output))
+    return evaluation
 
-    def score(case: str) -> list[CaseScore]:
-        record = records[case]
-        prediction, reference = read_pair(reader, predicted.files[case], true.files[case])
-        if not (predicted.from_validation or reference.lies_on(prediction)):
+
+def _notes(predictions: Predictions, references: References) -> list[str]:
+    notes = [predictions.note] if predictions.note else []
+    if skipped := [case for case, record in references.records.items() if not record.scored]:
+        notes.append(f"Left out, with nothing annotated to score: {some_of(skipped)}.")
+    if any(record.model_labelled for record in references.records.values()):
+        notes.append("Model-labelled structures are not scored.")
+    return notes
+
+
+def _shared(cases: list[str], first: Predictions, second: Predictions, subset: bool) -> list[str]:
+    shared = [case for case in cases if case in second.files]
+    if not shared:
+        raise RampError("The two sets of predictions have no case in common. Predict the same cases with both models.")
+    if not subset and (odd := sorted({*cases} - {*shared} | second.files.keys() - first.files.keys())):
+        raise RampError(
+            f"Only one of the two sets of predictions holds {some_of(odd)}. "
+            "Predict the same cases with both models, or pass --subset to compare those that they share."
+        )
+    return shared
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    reader: LabelReader
+    references: References
+    distances: bool
+    voxels: bool
+    tolerance: float
+    some_lack_spacing: bool
+
+    def score(self, predictions: Predictions, cases: list[str]) -> tuple[CaseScore, ...]:
+        by_case = for_each_case(lambda case: self._score_case(predictions, case), cases, "Scoring")
+        return tuple(each for found in by_case.values() for each in found)
+
+    def _score_case(self, predictions: Predictions, case: str) -> list[CaseScore]:
+        scheme, record = self.reader.scheme, self.references.records[case]
+        prediction, reference = read_pair(self.reader, predictions.files[case], self.references.files[case])
+        if not (predictions.from_validation or reference.lies_on(prediction)):
             raise RampError(
-                f"{predicted.files[case]} and {true.files[case]} differ in origin, spacing or direction, so their "
-                "voxels do not correspond. Predict on the image that the reference was drawn on."
+                f"{predictions.files[case]} and {self.references.files[case]} differ in origin, spacing or direction, "
+                "so their voxels do not correspond. Predict on the image that the reference was drawn on."
             )
         counts = overlaps(prediction.values, reference.values, scheme)
-        spacings = _spacings(reference, record, voxels, some_lack_spacing) if distances else {}
+        spacings = self._spacings(reference, record) if self.distances else {}
         # A 2D image has no surface towards the slices that it lacks.
         slices = 0 if len(reference.values) == 1 else slice(None)
         maps = prediction.values[slices], reference.values[slices]
@@ -84,50 +167,19 @@ def evaluate(
         for name in (name for name in scheme.structures if name in record.scored):
             masks = [np.isin(values, scheme.values[name], kind="sort") for values in maps] if spacings else []
             measured = {
-                unit: measure_distances(masks[0], masks[1], spacing, tolerance, ignored)
+                unit: measure_distances(masks[0], masks[1], spacing, self.tolerance, ignored)
                 for unit, spacing in spacings.items()
             }
             found.append(CaseScore(case, record.source, patient, name, counts[name], measured))
         return found
 
-    by_case = for_each_case(score, records, "Scoring" if progress else None)
-    scores = tuple(each for found in by_case.values() for each in found)
-    by_structure: dict[str, list[CaseScore]] = {name: [] for name in scheme.structures}
-    by_source: dict[str, dict[str, list[CaseScore]]] = defaultdict(lambda: defaultdict(list))
-    for each in scores:
-        by_structure[each.structure].append(each)
-        by_source[each.source][each.structure].append(each)
-    notes = [predicted.note] if predicted.note else []
-    if unscored := [name for name, found in by_structure.items() if not found]:
-        notes.append(f"Not scored, and left out of the mean: {some_of(unscored, 30)}. No case here annotates them.")
-    if skipped := [case for case in true.records if case not in records]:
-        notes.append(f"Left out, with nothing annotated to score: {some_of(skipped)}.")
-    if any(record.model_labelled for record in true.records.values()):
-        notes.append("Model-labelled structures are not scored.")
-    return Evaluation(
-        scores=scores,
-        structures={name: group_score(found) for name, found in by_structure.items()},
-        sources={
-            source: {name: group_score(found[name]) for name in scheme.structures if name in found}
-            for source, found in sorted(by_source.items())
-        },
-        overall=group_score(scores),
-        tolerance=tolerance,
-        predictions={case: predicted.files[case] for case in records},
-        references={case: true.files[case] for case in records},
-        notes=tuple(notes),
-    )
-
-
-def _spacings(
-    reference: LabelMap, record: CaseRecord, voxels: bool, some_lack_spacing: bool
-) -> dict[Unit, tuple[float, ...]]:
-    """The units to measure this case in, best first, each with its spacing."""
-    axes = 2 if len(reference.values) == 1 else 3
-    counted: dict[Unit, tuple[float, ...]] = {"pixels": (1.0, 1.0)} if axes == 2 else {"voxels": (1.0, 1.0, 1.0)}
-    spacing = reference.spacing or record.spacing
-    if voxels or spacing is None:
-        return counted
-    # Spacings that come from no header may be missing in other cases, which then need a unit in common.
-    in_header = "sitk_stuff" in reference.properties or "nibabel_stuff" in reference.properties
-    return {"mm": spacing[-axes:], **(counted if some_lack_spacing and not in_header else {})}
+    def _spacings(self, reference: LabelMap, record: CaseRecord) -> dict[Unit, tuple[float, ...]]:
+        """The units to measure this case in, best first, each with its spacing."""
+        axes = 2 if len(reference.values) == 1 else 3
+        counted: dict[Unit, tuple[float, ...]] = {"pixels": (1.0, 1.0)} if axes == 2 else {"voxels": (1.0, 1.0, 1.0)}
+        spacing = reference.spacing or record.spacing
+        if self.voxels or spacing is None:
+            return counted
+        # A spacing that comes from no header may be missing in other cases, which then need a unit in common.
+        in_header = "sitk_stuff" in reference.properties or "nibabel_stuff" in reference.properties
+        return {"mm": spacing[-axes:], **(counted if self.some_lack_spacing and not in_header else {})}

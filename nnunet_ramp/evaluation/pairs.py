@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION, Dataset,
 from nnunet_ramp.storage.label_maps import LabelMap, LabelReader, label_files
 from nnunet_ramp.storage.models import Model
 
-Missing = Literal["absent", "unknown"]
 PredictionSource = Path | str | Mapping[str, Path]
 
 
@@ -76,7 +75,7 @@ def find_predictions(dataset: Dataset, source: PredictionSource) -> Predictions:
 
 
 def find_references(
-    dataset: Dataset, predictions: Predictions, folder: Path | None, missing: Missing | None, subset: bool
+    dataset: Dataset, predictions: Predictions, folder: Path | None, missing: str | None, subset: bool
 ) -> References:
     """The predicted cases' references: the dataset's own labels, or those in `folder`."""
     dataset_json = dataset.dataset_json()
@@ -103,7 +102,7 @@ def find_references(
         assert folder is not None
         annotated = _annotated_in(files, dataset_json, missing)
         alone = CaseRecord(source=folder.resolve().name, annotated=())
-        fresh = {"presence": {}, "model_labelled": ()}
+        fresh: dict[str, Any] = {"presence": {}, "model_labelled": (), "empty": ()}
         return References(
             files,
             {case: known.get(case, alone).model_copy(update=fresh | {"annotated": annotated[case]}) for case in files},
@@ -139,7 +138,7 @@ def _table_beside(folder: Path, dataset_json: Mapping[str, Any]) -> AnnotationTa
 
 
 def _annotated_in(
-    files: Mapping[str, Path], dataset_json: Mapping[str, Any], missing: Missing | None
+    files: Mapping[str, Path], dataset_json: Mapping[str, Any], missing: str | None
 ) -> dict[str, tuple[str, ...]]:
     scheme = LabelScheme.from_dataset_json(dataset_json)
     if missing == "absent":

@@ -3,11 +3,14 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from nnunet_ramp.evaluation.distances import Distances
 from nnunet_ramp.evaluation.intervals import Estimate, Observation, estimate
 from nnunet_ramp.evaluation.overlap import Overlap
+
+if TYPE_CHECKING:
+    from nnunet_ramp.evaluation.comparison import Comparison
 
 Unit = Literal["mm", "voxels", "pixels"]
 METRICS = {"dice": "Dice", "iou": "IoU", "hd95": "HD95", "asd": "ASD", "surface_dice": "SurfaceDice"}
@@ -77,8 +80,12 @@ class Evaluation:
     """Of the surface Dice, in each group's unit."""
     predictions: Mapping[str, Path]
     references: Mapping[str, Path]
+    keys: Mapping[str, int | tuple[int, ...]]
+    """What nnU-Net's summary calls each structure."""
     notes: tuple[str, ...] = ()
     """What a reader of these scores must know."""
+    comparison: "Comparison | None" = None
+    """With the second model, if one was given."""
 
 
 def common_unit(scores: Sequence[CaseScore]) -> Unit | None:

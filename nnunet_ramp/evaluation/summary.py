@@ -41,11 +41,11 @@ def summarise(
     measured: Mapping[str, Mapping[str, Mapping[str, float]]],
     predictions: Mapping[str, Path],
     references: Mapping[str, Path],
-    dataset_json: Mapping[str, Any],
+    keys: Mapping[str, int | tuple[int, ...]],
     metrics: tuple[str, ...] = OVERLAP_METRICS,
 ) -> dict[str, Any]:
     """nnU-Net's summary of `measured[case][structure][metric]`. What a case leaves out is NaN, and in no mean."""
-    keys, blank = nnunet_keys(dataset_json), dict.fromkeys(metrics, math.nan)
+    blank = dict.fromkeys(metrics, math.nan)
     cases: list[dict[str, Any]] = [
         {
             "reference_file": str(references[case]),
@@ -89,7 +89,7 @@ def write_summary(
             found = overlaps(prediction.values, reference.values, reader.scheme)
             return {name: overlap_metrics(found[name]) for name in table.cases[case].scored}
 
-        measured = for_each_case(measure, cases)
-    summary = summarise(measured, predictions, references, dataset_json)
+        measured = for_each_case(measure, cases, "Scoring")
+    summary = summarise(measured, predictions, references, nnunet_keys(dataset_json))
     save_summary(summary, output)
     return summary

@@ -1,9 +1,11 @@
 """Trained models: their folds, checkpoints and cross-validation predictions."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, Self
 
 from nnunet_ramp.annotation.table import MODEL_KEY, AnnotationTable
@@ -14,6 +16,8 @@ from nnunet_ramp.storage.label_maps import label_files
 Fold = int | str
 """A number, or 'all'."""
 FINAL_CHECKPOINT = "checkpoint_final.pth"
+EXPORT_PREFIX = "RAMPExport_"
+"""Starts the plans name of every exported model."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,23 @@ class Model:
     def configuration(self) -> str:
         return self.name.split("__")[2]
 
+    @property
+    def is_export(self) -> bool:
+        return self.plans_name.startswith(EXPORT_PREFIX)
+
+    def stages(self) -> list["Model"]:
+        """This model, after the earlier stages whose predictions it takes as input."""
+        configurations = self.plans()["configurations"]
+        settings = configurations[self.configuration]
+        while "previous_stage" not in settings and "inherits_from" in settings:
+            settings = configurations[settings["inherits_from"]]
+        if (previous := settings.get("previous_stage")) is None:
+            return [self]
+        earlier = Model(self.folder.with_name(f"{self.trainer}__{self.plans_name}__{previous}"))
+        if not Model.is_at(earlier.folder):
+            raise RampError(f"The cascade {self.name} needs its first stage, and there is no {earlier.folder}.")
+        return [*earlier.stages(), self]
+
     def plans(self) -> dict[str, Any]:
         return read_json(self.folder / "plans.json")
 
@@ -66,6 +87,16 @@ class Model:
         folds: list[Fold] = [*self._numbered_folds(), "all"]
         return [fold for fold in folds if (self.fold(fold) / checkpoint).is_file()]
 
+    def load_checkpoint(self, fold: Fold, name: str = FINAL_CHECKPOINT) -> dict[str, Any]:
+        import torch
+
+        path = self.fold(fold) / name
+        try:
+            # As nnU-Net loads them: they hold NumPy numbers.
+            return torch.load(path, map_location="cpu", weights_only=False)
+        except (RuntimeError, EOFError, OSError, UnpicklingError) as error:
+            raise RampError(f"Cannot read {path}, so restore it or train the fold again: {error}") from None
+
     def was_trained_on(self, dataset_json: dict[str, Any]) -> bool:
         """False if the labels or the annotation table have changed since training."""
         own = self.dataset_json()
@@ -79,17 +110,17 @@ class Model:
         if not self.was_trained_on(dataset.dataset_json()):
             raise RampError(
                 f"{self.folder} was trained on other data than {dataset.name} holds now: the images, labels or "
-                "annotation table differ. Its validation predictions cannot be matched to today's cases. "
-                "Train it again, or restore the dataset."
+                "annotation table differ. Train it again, or restore the dataset."
             )
+
+    def validation_command(self, fold: Fold) -> str:
+        words = [self.plans()["dataset_name"], self.configuration, str(fold), "-tr", self.trainer]
+        return shlex.join(["nnUNetv2_train", *words, "-p", self.plans_name, "--val", "--npz"])
 
     def fold_predictions(self, fold: Fold) -> dict[str, Path]:
         """The unmasked predictions of one fold's validation cases, be they fully or partly annotated."""
         folder, ending = self.fold(fold), self.dataset_json()["file_ending"]
-        again = (
-            f"nnUNetv2_train {self.plans()['dataset_name']} {self.configuration} {fold} "
-            f"-tr {self.trainer} -p {self.plans_name} --val --npz"
-        )
+        again = self.validation_command(fold)
         summary = folder / VALIDATION / "summary.json"
         if not summary.is_file():
             raise RampError(f"Fold {fold} of {self.name} has no finished validation. Train it, or run:\n  {again}")
