@@ -51,7 +51,7 @@ class CaseRecord(_Frozen):
     @property
     def outlined(self) -> tuple[str, ...]:
         """The annotated structures that came with a mask, be it an empty one, and not just a weak label."""
-        return tuple(name for name in self.annotated if self.presence.get(name) is not False)
+        return tuple(name for name in self.annotated if self.presence.get(name) is not False or name in self.empty)
 
     @property
     def marked(self) -> tuple[str, ...]:
@@ -85,7 +85,9 @@ class Reading(_Frozen):
     """Of unscaled 2D images, the least and greatest side of a square with an image's area."""
     dimensions: Literal[2, 3] | None = None
     stack_axes: tuple[float, ...] | None = None
-    """Where oblique stacks keep their acquisition axes: the direction matrix that each is flipped to lie closest to."""
+    """Where nnU-Net's reader does not reorient: the direction matrix that each volume is flipped to lie closest to."""
+    slice_axis: int | None = None
+    """The array axis that oblique stacks keep their slices on."""
 
 
 class AnnotationTable(_Frozen):

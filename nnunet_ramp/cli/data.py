@@ -1,5 +1,180 @@
 """Commands that make datasets and prediction inputs."""
 
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from nnunet_ramp.errors import RampError, some_of
+
+if TYPE_CHECKING:
+    from nnunet_ramp.conversion.convert import Conversion
+
 commands = typer.Typer()
+
+DatasetId = Annotated[str, typer.Argument(metavar="ID", help="The dataset's id or name.")]
+NewId = Annotated[int, typer.Option("-d", "--dataset", metavar="ID", help="The id of the new dataset.")]
+Output = Annotated[Path, typer.Option("-o", "--output", metavar="FOLDER", help="A new or empty folder.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Move a dataset with this id aside, with its results.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything and print the summary, but write nothing.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="Cases to hold at once. By default, one per core.")]
+Patient = Annotated[
+    str | None, typer.Option(metavar="PATTERN", help="The patient in a case's name, such as '{patient}_frame*'.")
+]
+Size = Annotated[tuple[int, int] | None, typer.Option(metavar="ROWS COLUMNS", help="Scale 2D images to this size.")]
+Meanings = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[STRUCTURE=]unknown|absent",
+        help="What it means when a case holds no voxel of a structure: nobody outlined it, or it is not there.",
+    ),
+]
+
+
+@commands.command()
+def convert(
+    sources: Annotated[Path, typer.Argument(metavar="SOURCES", help="The sources file (TOML).")],
+    dataset: NewId,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    workers: Workers = None,
+) -> None:
+    """Make an nnU-Net dataset from the files that a sources file names."""
+    from nnunet_ramp.conversion.convert import convert
+
+    _tidy_up_when_stopped()
+    _report(convert(sources, dataset, overwrite=overwrite, dry_run=dry_run, workers=workers), dry_run)
+
+
+@commands.command()
+def merge(
+    datasets: Annotated[list[str], typer.Argument(metavar="ID...", help="The datasets to merge.")],
+    dataset: NewId,
+    name: Annotated[str, typer.Option(help="The name of the new dataset.")] = "Merged",
+    empty: Meanings = None,
+    region: Annotated[
+        list[str] | None, typer.Option(metavar="OUTER=INNER", help="A structure that is part of another.")
+    ] = None,
+    patient: Patient = None,
+    size: Size = None,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    workers: Workers = None,
+) -> None:
+    """Make one nnU-Net dataset from several, matching structures by name."""
+    from nnunet_ramp.conversion.merge import merge
+
+    regions: dict[str, list[str]] = {}
+    for outer, inner in _pairs(region):
+        if not outer:
+            raise RampError(f"--region is '{inner}'. Write OUTER=INNER, such as liver=tumour.")
+        regions.setdefault(outer, []).append(inner)
+    _tidy_up_when_stopped()
+    merged = merge(
+        datasets,
+        dataset,
+        name=name,
+        empty=dict(_pairs(empty)),
+        regions=regions,
+        patient=patient,
+        size=size,
+        overwrite=overwrite,
+        dry_run=dry_run,
+        workers=workers,
+    )
+    _report(merged, dry_run)
+
+
+@commands.command()
+def annotate(
+    dataset: DatasetId,
+    missing: Meanings = None,
+    table: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A presence table (CSV or xlsx): no is absent; yes or empty is not outlined."
+        ),
+    ] = None,
+    patient: Patient = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Renew an annotation table.")] = False,
+    dry_run: DryRun = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="Cases to hold at once. By default, up to four.")] = None,
+) -> None:
+    """Add the annotation table to an nnU-Net dataset whose cases miss some labels."""
+    from nnunet_ramp.conversion.annotate import annotate
+
+    annotated = annotate(
+        dataset,
+        missing=dict(_pairs(missing)),
+        table=table,
+        patient=patient,
+        overwrite=overwrite,
+        dry_run=dry_run,
+        workers=workers,
+    )
+    _report(annotated, dry_run)
+
+
+@commands.command()
+def prepare(
+    dataset: DatasetId,
+    inputs: Annotated[
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Images, DICOM folders, folders of either, or patterns with {case}."),
+    ],
+    output: Output,
+    size: Size = None,
+    any_size: Annotated[bool, typer.Option("--any-size", help="Accept 2D images far from the training size.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace scans that were prepared earlier.")] = False,
+    workers: Workers = None,
+) -> None:
+    """Write new scans as a folder for nnUNetv2_predict, read as the training scans were."""
+    from nnunet_ramp.conversion.prepare import prepare
+
+    _tidy_up_when_stopped()
+    prepared = prepare(dataset, inputs, output, size=size, any_size=any_size, overwrite=overwrite, workers=workers)
+    if prepared.skipped:
+        print(f"Not scans, left out: {some_of(prepared.skipped)}")
+    print(f"Wrote {some_of(prepared.cases)} to {output}. Pass that folder to nnUNetv2_predict with -i.")
+
+
+@commands.command()
+def restore(
+    scans: Annotated[Path, typer.Argument(metavar="SCANS", help="The folder that `prepare` wrote.")],
+    predictions: Annotated[Path, typer.Argument(metavar="PREDICTIONS", help="Its predictions.")],
+    output: Output,
+) -> None:
+    """Put predicted masks back on the pixel grids of the original scans."""
+    from nnunet_ramp.conversion.restore import restore
+
+    _tidy_up_when_stopped()
+    print(f"Wrote {some_of(path.name for path in restore(scans, predictions, output))} to {output}.")
+
+
+@commands.command()
+def fingerprint(dataset: DatasetId) -> None:
+    """Widen a dataset's CT window again, after planning with --clean or on another machine."""
+    from nnunet_ramp.storage.intensity import write_fingerprint
+
+    write_fingerprint(dataset)
+    print(f"Next, without --clean: nnUNetv2_plan_and_preprocess -d {dataset}")
+
+
+def _pairs(options: list[str] | None) -> list[tuple[str, str]]:
+    """Each NAME=VALUE. A bare value has the empty name."""
+    return [(name.strip(), value.strip()) for name, _, value in (own.rpartition("=") for own in options or ())]
+
+
+def _tidy_up_when_stopped() -> None:
+    """A scheduler's SIGTERM then removes the unfinished folder, as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _report(conversion: "Conversion", dry_run: bool) -> None:
+    print(conversion.summary, end="\n\n")
+    if dry_run:
+        print("Nothing was written.")
+    else:
+        print(f"Wrote {conversion.dataset.raw}. Next: nnUNetv2_plan_and_preprocess -d {conversion.dataset.id}")

@@ -4,8 +4,9 @@ nnU-Net clips CT to the 0.5th and 99.5th percentile of all marked voxels, so a s
 fall outside. Planning keeps a fingerprint that it finds, so ours is written beforehand, with a wider window.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from nnunet_ramp.storage.workers import map_cases
 QUARTILES_KEY = "ramp_ct_quartiles"
 """In dataset.json: each structure's middle half of intensities, per CT channel. Training then needs no raw data."""
 _LEVELS = (np.arange(200) + 0.5) / 2
-_SAMPLE = 2_000_000
+_SAMPLE = 200_000
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class CaseIntensity:
     structures: dict[str, NDArray[np.float32]]
     """`[channel, 4]`: the percentiles 0.5, 25, 75 and 99.5 of each marked structure."""
 
+    def permuted(self, order: Sequence[int]) -> "CaseIntensity":
+        """As measured on the transposed arrays."""
+        sizes = {name: getattr(self, name) for name in ("spacing", "shape", "cropped_shape")}
+        return replace(self, **{name: tuple(own[axis] for axis in order) for name, own in sizes.items()})  # type: ignore[arg-type]
+
 
 def ct_channels(dataset_json: Mapping[str, Any]) -> list[int]:
     names = dataset_json.get("channel_names") or dataset_json["modality"]
@@ -49,11 +55,11 @@ def measure_intensity(
 ) -> CaseIntensity:
     """Measure arrays of three axes each, slice by slice, so that no second volume is held."""
     used = [np.zeros(length, bool) for length in labels.shape]
-    stride = {
-        value: count // _SAMPLE + 1
-        for value, count in enumerate(sum(np.bincount(plane.ravel().astype(int), minlength=4096) for plane in labels))  # type: ignore[arg-type]
-        if count and value and value != scheme.ignore
-    }
+    counts: Counter[int] = Counter()
+    for plane in labels:
+        values, numbers = np.unique(plane[plane > 0], return_counts=True)
+        counts.update(dict(zip(values.astype(int).tolist(), numbers.tolist(), strict=True)))
+    stride = {value: count // _SAMPLE + 1 for value, count in counts.items() if value != scheme.ignore}
     samples: dict[int, list[NDArray[Any]]] = {value: [] for value in stride}
     for index, plane in enumerate(labels):
         nonzero = np.any([channel[index] != 0 for channel in channels], axis=0)
@@ -67,7 +73,7 @@ def measure_intensity(
     pooled = {value: np.concatenate(parts, axis=1) for value, parts in samples.items()}
 
     def percentiles(values: Sequence[int], levels: Any) -> NDArray[np.float32]:
-        # Thinning all values alike keeps their shares.
+        # Thinning all values about alike keeps their shares.
         coarsest = max(stride[value] for value in values)
         voxels = np.concatenate([pooled[value][:, :: round(coarsest / stride[value])] for value in values], axis=1)
         return np.asarray(np.percentile(voxels, levels, axis=1).T, np.float32)

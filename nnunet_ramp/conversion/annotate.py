@@ -1,0 +1,250 @@
+"""An annotation table for an existing nnU-Net dataset, whose images and labels stay as they are."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from nnunet_ramp.annotation.summary import ScanFacts, summarise
+from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord, Reading, SliceRange
+from nnunet_ramp.conversion.cases import Weak
+from nnunet_ramp.conversion.convert import Conversion
+from nnunet_ramp.conversion.evidence import Outline, weigh
+from nnunet_ramp.conversion.existing import READER_KEY, RawDataset
+from nnunet_ramp.conversion.faults import Faults, blaming
+from nnunet_ramp.conversion.formats.files import PICTURES, read_header
+from nnunet_ramp.conversion.grid import Grid, Header
+from nnunet_ramp.conversion.orientation import Axes, orientation_code, reader_axes
+from nnunet_ramp.conversion.patients import group_numbers, patients_by_pattern, splits_within
+from nnunet_ramp.conversion.presence import Cell, read_presence, weak_labels
+from nnunet_ramp.conversion.readings import existing_layout
+from nnunet_ramp.conversion.scans import scan_signature
+from nnunet_ramp.conversion.storing import digest_of
+from nnunet_ramp.errors import RampError, some_of, suggestion
+from nnunet_ramp.storage.atomic import write_json
+from nnunet_ramp.storage.cases import nnunet_reader
+from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, root
+from nnunet_ramp.storage.intensity import (
+    QUARTILES_KEY,
+    CaseIntensity,
+    ct_channels,
+    fingerprint,
+    measure_intensity,
+    quartiles,
+)
+from nnunet_ramp.storage.splits import SPLITS_FILE
+from nnunet_ramp.storage.staging import FINGERPRINT_FILE, REPLACED, time_stamp
+from nnunet_ramp.storage.workers import map_cases
+
+
+@dataclass
+class _Content:
+    """What a case's files hold, as nnU-Net reads them."""
+
+    outlines: dict[str, Outline]
+    facts: ScanFacts
+    intensity: CaseIntensity | None
+    signature: str
+    digest: str
+    weak: dict[str, Weak]
+
+
+def annotate(
+    dataset: int | str,
+    *,
+    missing: str | Mapping[str, str] | None = None,
+    table: Path | str | None = None,
+    patient: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    workers: int | None = None,
+) -> Conversion:
+    """Record what each case is annotated for, and write splits to match. Replaced files are kept under `replaced/`.
+
+    A structure with voxels is annotated. One without is what the presence `table` says (no is absent; yes, a range
+    or an empty cell is not annotated), or else what `missing` says: 'unknown' or 'absent', as one word or per
+    structure. `patient` is a pattern on case names, such as '{patient}_frame*'.
+    """
+    found, raw = Dataset.find(dataset), RawDataset.find(dataset)
+    structures, faults = raw.scheme.structures, Faults()
+    notes: list[str] = []
+    meanings = _meanings(missing, structures)
+    if raw.table is not None and not (overwrite or dry_run):
+        raise RampError(f"{found.name} has an annotation table. Pass --overwrite to renew it; a copy is kept.")
+    if ct_channels(raw.dataset_json) and not dry_run:
+        root(PREPROCESSED)
+    old = raw.table.cases if raw.table else {}
+    patients = patients_by_pattern(patient, raw.files) if patient else {}
+    groups = {} if patients else raw.fold_groups()
+    cells: dict[str, dict[str, Cell]] = {}
+    if table is not None:
+        known = {case: (old[case].source if case in old else found.name, case) for case in raw.files}
+        cells = read_presence(Path(table), structures, known, faults, notes)
+        faults.raise_any()
+
+    reader = nnunet_reader(raw.dataset_json, next(iter(raw.files.values())).images[0])
+    results = map_cases(
+        lambda case: _read(raw, case, reader, cells.get(case, {})),
+        list(raw.files),
+        "Reading",
+        workers=workers or 4,
+        threads=True,
+    )
+    Faults(result for result in results if isinstance(result, str)).raise_any()
+    contents = {case: own for case, own in zip(raw.files, results, strict=True) if isinstance(own, _Content)}
+    numbers = group_numbers(
+        {
+            case: (patients.get(case, old[case].patient if case in old else None), ("scan", own.signature))
+            for case, own in contents.items()
+        }
+    )
+    records, ambiguous = {}, {}
+    for case, content in contents.items():
+        before = old.get(case)
+        empty = {name: _meaning(name, cells.get(case, {}), meanings, before) for name in structures}
+        weak = {
+            name: own for name, own in (before.presence if before else {}).items() if name not in cells.get(case, {})
+        }
+        known_now, ambiguous[case] = weigh(case, raw.scheme, content.outlines, weak | content.weak, empty, faults)
+        if before is not None:
+            # A weak label alone is no mask, and does not make the case one to validate on.
+            known_now["empty"] = [n for n in known_now["empty"] if n in before.outlined or n not in before.annotated]
+        records[case] = CaseRecord(
+            source=before.source if before else found.name,
+            patient=numbers[case],
+            spacing=before and before.spacing,
+            model_labelled=tuple(n for n in (before.model_labelled if before else ()) if n in known_now["annotated"]),
+            **known_now,
+        )
+    _check(found, structures, records, ambiguous, faults)
+
+    new = AnnotationTable(
+        cases=records,
+        digest=hashlib.sha256("".join(content.digest for content in contents.values()).encode()).hexdigest(),
+        reading=raw.table.reading if raw.table and raw.table.reading != Reading() else existing_layout(raw).reading,
+    )
+    splits = splits_within(new, groups)
+    if groups:
+        notes.append("Cases that the earlier splits kept together stay together. Pass --patient for new folds")
+    facts = {case: content.facts for case, content in contents.items()}
+    if (
+        len({own.orientation for own in facts.values()}) > 1
+        and new.reading.stack_axes
+        and new.reading.slice_axis is None
+    ):
+        notes.append(f"The scans lie in several orientations. `nnunet-ramp merge {found.id} -d NEW_ID` gives them one")
+    if not dry_run:
+        _write(found, raw, new, splits, [content.intensity for content in contents.values() if content.intensity])
+    remarks = "".join(f"\n- {note}." for note in notes)
+    summary = summarise(new, structures, splits, facts) + (f"\n\nRemarks{remarks}" if notes else "")
+    return Conversion(found, new, splits, summary)
+
+
+def _meanings(missing: str | Mapping[str, str] | None, structures: tuple[str, ...]) -> dict[str, str]:
+    given = {"": missing} if isinstance(missing, str) else dict(missing or {})
+    for name, word in given.items():
+        if name and name not in structures:
+            raise RampError(
+                f"--missing names '{name}', which is no label of the dataset. {suggestion(name, structures)}"
+            )
+        if word.lower() not in ("unknown", "absent"):
+            raise RampError(f"--missing is '{word}'. Pass unknown (nobody outlined it) or absent (really not there).")
+    return {name: word.lower() for name in structures if (word := given.get(name, given.get("", "")))}
+
+
+def _meaning(
+    name: str, cells: Mapping[str, Cell], meanings: Mapping[str, str], before: CaseRecord | None
+) -> str | None:
+    if name in cells:
+        return "absent" if cells[name] is False else "unknown"
+    if name in meanings or before is None:
+        return meanings.get(name)
+    # A structure that has lost its voxels since then is ambiguous again.
+    return "unknown" if name not in before.annotated else None if name in before.marked else "absent"
+
+
+def _read(raw: RawDataset, case: str, reader: Any, cells: Mapping[str, Cell]) -> _Content | str:
+    """The case's content, or its fault."""
+    files, scheme = raw.files[case], raw.scheme
+    try:
+        with blaming(files.images[0]):
+            images, properties = reader.read_images([str(path) for path in files.images])
+            if not np.isfinite([images.min(), images.max()]).all():
+                raise RampError("holds NaN or infinite voxels. Replace them with the background's intensity.")
+            spatial = images.shape[1] > 1 and not files.label.name.endswith(PICTURES)
+            header = read_header(files.images[0]) if spatial else Header(Grid(images.shape[1:]), images.dtype)
+            axes = reader_axes(files.images[0], raw.dataset_json.get(READER_KEY)) if spatial else Axes()
+        with blaming(files.label):
+            if not files.label.is_file():
+                raise RampError("is missing. nnU-Net needs a label file for every case, be it an empty one.")
+            stored = reader.read_seg(str(files.label))[0][0]
+            labels = stored.astype(np.uint16)
+            highest = max(scheme.ignore or 0, *map(max, scheme.values.values()))
+            if labels.shape != images.shape[1:] or labels.max() > highest or not np.array_equal(labels, stored):
+                raise RampError("differs from its image in size, or holds values that dataset.json does not list.")
+        weak = weak_labels(cells, header, case)
+    except RampError as error:
+        return str(error)
+    boxes = {value: box for value, box in enumerate(ndimage.find_objects(labels), 1) if box}
+    outlines = {}
+    for name, values in scheme.values.items():
+        own = [boxes[value] for value in values if value in boxes]
+        box = tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*own, strict=True))
+        outlines[name] = Outline(box or None, whole=bool(raw.own_values(name) & boxes.keys()))
+    spacing = properties["spacing"]
+    return _Content(
+        outlines,
+        ScanFacts.measure(images, spacing if spatial else None, orientation_code(header.grid) if spatial else None),
+        measure_intensity(images, labels, spacing, scheme) if ct_channels(raw.dataset_json) else None,
+        scan_signature(images[0]),
+        digest_of([*files.images, files.label]),
+        {n: axes.of_range(own, header.grid.shape) if isinstance(own, SliceRange) else own for n, own in weak.items()},
+    )
+
+
+def _check(
+    dataset: Dataset,
+    structures: tuple[str, ...],
+    records: Mapping[str, CaseRecord],
+    ambiguous: Mapping[str, list[str]],
+    faults: Faults,
+) -> None:
+    gaps = {name: [case for case, own in ambiguous.items() if name in own] for name in structures}
+    if any(gaps.values()):
+        listing = "\n".join(f"  {name}: {some_of(cases)}" for name, cases in gaps.items() if cases)
+        faults.append(
+            f"Some cases of {dataset.name} hold no voxel of a structure:\n{listing}\nSay what that means with "
+            "--missing unknown (nobody outlined it), --missing absent (really not there), or per case with --table."
+        )
+    elif never := [name for name in structures if not any(name in record.outlined for record in records.values())]:
+        faults.append(f"No case annotates {some_of(never)}. Remove it from dataset.json, or add cases that do.")
+    faults.raise_any()
+
+
+def _write(
+    dataset: Dataset, raw: RawDataset, table: AnnotationTable, splits: Any, intensities: list[CaseIntensity]
+) -> None:
+    content = raw.dataset_json | {TABLE_KEY: table.to_json()}
+    files: dict[Path, Any] = {raw.folder / SPLITS_FILE: splits}
+    if intensities:
+        content[QUARTILES_KEY] = quartiles(intensities, ct_channels(content))
+        files[dataset.preprocessed / FINGERPRINT_FILE] = fingerprint(intensities)
+    # Planning stops at preprocessed splits that differ from the raw ones.
+    if os.environ.get(PREPROCESSED) and (dataset.preprocessed / SPLITS_FILE).is_file():
+        files[dataset.preprocessed / SPLITS_FILE] = splits
+    # The table goes last: an interrupted run is then simply repeated.
+    files[raw.folder / "dataset.json"] = content
+    stamp = time_stamp()
+    for path in filter(Path.is_file, files):
+        copy = path.parent.parent / REPLACED / stamp / dataset.name / path.name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(path, copy)
+    for path, own in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, own)
