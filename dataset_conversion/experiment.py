@@ -1,0 +1,272 @@
+"""What the scripts share: hide labels by a seed, describe the result as sources, and convert it."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import nibabel
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+from PIL import Image
+from tqdm import tqdm
+
+from nnunet_ramp.conversion.convert import convert
+from nnunet_ramp.conversion.new_scans import ORIGINALS_FILE
+from nnunet_ramp.conversion.prepare import prepare
+from nnunet_ramp.errors import RampError, some_of, suggestion
+from nnunet_ramp.storage.folders import RAW, ROOTS, Dataset, root
+from nnunet_ramp.storage.staging import check_destination
+
+
+@dataclass(frozen=True)
+class Scan:
+    case: str
+    patient: str
+    image: Path
+    labels: Path | Mapping[str, Path]
+    """A label map, or one mask per structure."""
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    channels: Sequence[str]
+    structures: Mapping[str, Sequence[int]]
+    """Each structure's values in a label map."""
+    scans: Sequence[Scan]
+    unpack: Callable[[Path, Path], list[Path]] = lambda image, _: [image]
+    """From a scan's image and an empty folder to one file per channel that `convert` reads."""
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    structures: Sequence[str]
+    patients: Sequence[str]
+
+
+def command_line(description: str | None, test: int | None = None) -> ArgumentParser:
+    parser = ArgumentParser(description=description)
+    add = parser.add_argument
+    add("-d", dest="dataset_id", type=int, required=True, metavar="ID", help="id of the new dataset")
+    add("--structures", nargs="+", metavar="NAME", help="keep only these structures")
+    add(
+        "--per-structure",
+        type=count,
+        nargs="+",
+        metavar="N",
+        help="patients who keep one structure only: one number for all structures, or one for each",
+    )
+    add("--labelled", type=count, metavar="N", help="patients who keep every label (default: all, or none with above)")
+    add("--unlabelled", action="store_true", help="add the remaining patients without labels")
+    add("--weak-labels", action="store_true", help="record in which slices each hidden structure lies")
+    add("--seed", type=count, default=0, help="picks the training patients, never the test set (default: 0)")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--test", type=count, default=test, metavar="N", help=f"test patients (default: {test or 'a fifth'})")
+    either("--test-list", type=Path, metavar="FILE", help="a text file that names the test patients or their scans")
+    add("--overwrite", action="store_true", help="replace a dataset with this id")
+    return parser
+
+
+def count(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
+
+
+def files_under(folder: Path, pattern: str) -> dict[str, Path]:
+    """The files whose path ends in `pattern`, at any depth and in any letter case, by its group `case`."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.absolute().rglob("[!.]*")):
+        if match := re.search(f"/{pattern}$", path.as_posix(), re.IGNORECASE):
+            if (case := match["case"]) in found:
+                raise RampError(f"{case} is there twice: {found[case]} and {path}. Name a folder with one copy.")
+            found[case] = path
+    return found
+
+
+def paired(folder: Path, images: str, labels: str, example: str) -> list[Scan]:
+    """One scan per case, each as its own patient."""
+    image_files, label_files = files_under(folder, images), files_under(folder, labels)
+    if not image_files:
+        raise RampError(f"{folder} holds no file like {example}. Name the folder of the unpacked download.")
+    if unpaired := sorted(image_files.keys() ^ label_files.keys()):
+        raise RampError(f"In {folder}, the image or the labels are missing for {some_of(unpaired)}. Unpack it again.")
+    return [Scan(case, case, image, label_files[case]) for case, image in image_files.items()]
+
+
+def held_out(scans: Sequence[Scan], options: Namespace) -> list[str]:
+    patients = sorted({scan.patient for scan in scans})
+    if options.test_list is None:
+        wanted = round(len(patients) / 5) if options.test is None else options.test
+        return np.random.default_rng(0).permutation(patients)[:wanted].tolist()
+    patient_of = {name: scan.patient for scan in scans for name in (scan.case, scan.patient)}
+    names = options.test_list.read_text(encoding="utf-8-sig").split()
+    if unknown := [name for name in names if name not in patient_of]:
+        raise RampError(f"{options.test_list} names scans that the download lacks: {some_of(unknown)}.")
+    return sorted({patient_of[name] for name in names})
+
+
+def draw_sources(patients: Sequence[str], structures: Sequence[str], options: Namespace) -> list[Source]:
+    """Deal the training patients out to sources, in an order that only the seed decides."""
+    each = options.per_structure or [0]
+    if len(each) not in (1, len(structures)):
+        raise RampError(f"--per-structure takes one number, or one for each of: {', '.join(structures)}.")
+    labelled = options.labelled if options.labelled is not None else 0 if options.per_structure else len(patients)
+    shares = [("complete", structures, labelled)]
+    shares += [(f"only_{name}", [name], each[place % len(each)]) for place, name in enumerate(structures)]
+    needed = sum(share for _, _, share in shares)
+    if not 0 < needed <= len(patients):
+        raise RampError(
+            f"This asks for {needed} labelled patients, and {len(patients)} are left beside the test set. "
+            "Change --labelled, --per-structure or --test."
+        )
+    shares.append(("unlabelled", [], len(patients) - needed if options.unlabelled else 0))
+    # The second number keeps this order independent of the one that picked the test set.
+    order = iter(np.random.default_rng([options.seed, 1]).permutation(sorted(patients)).tolist())
+    return [Source(name, kept, [next(order) for _ in range(share)]) for name, kept, share in shares if share]
+
+
+def slices_of(labels: Path, image: Path) -> NDArray[Any]:
+    """A label map with its slices first, in the image's order. ITK refuses the skewed axes of some NIfTI files."""
+    if labels.suffix.lower() == ".nrrd":
+        return sitk.GetArrayFromImage(sitk.ReadImage(labels))
+    volumes: list[Any] = [nibabel.load(path) for path in (labels, image)]
+    turn = nibabel.orientations.ornt_transform(*(nibabel.io_orientation(own.affine) for own in volumes))
+    return np.asarray(volumes[0].as_reoriented(turn).dataobj).T
+
+
+def weak_labels(scan: Scan, structures: Mapping[str, Sequence[int]]) -> dict[str, str]:
+    """Cells of the presence table: yes or no for a picture, and no or a range of slices for a volume."""
+    if not isinstance(scan.labels, Path):
+        return {name: "yes" if Image.open(scan.labels[name]).convert("L").getbbox() else "no" for name in structures}
+    labels = slices_of(scan.labels, scan.image).round()
+    slices = {name: np.flatnonzero(np.isin(labels, values).any(axis=(1, 2))) + 1 for name, values in structures.items()}
+    return {name: f"{found[0]}..{found[-1]}" if found.size else "no" for name, found in slices.items()}
+
+
+def lay_out(download: Download, source: Source, folder: Path) -> Iterator[str]:
+    """Copy a source's files to `folder`, and yield its lines of the sources file."""
+    scans = [scan for scan in download.scans if scan.patient in source.patients]
+    for scan in tqdm(scans, f"Collecting {source.name}", delay=1):
+        place = folder / source.name / scan.patient / scan.case
+        place.mkdir(parents=True)
+        files = {f"channel{number}": path for number, path in enumerate(download.unpack(scan.image, place))}
+        if isinstance(scan.labels, Path):
+            files |= {"labels": scan.labels} if source.structures else {}
+        else:
+            files |= {name: scan.labels[name] for name in source.structures}
+        patterns = {}
+        for role, path in files.items():
+            name = role + (".nii.gz" if path.suffix.lower() == ".gz" else path.suffix.lower())
+            (shutil.move if path.parent == place else shutil.copyfile)(path, place / name)
+            patterns[role] = json.dumps(f"{source.name}/{{patient}}/{{case}}/{name}")
+    yield f"[sources.{source.name}]"
+    yield f"images = [{', '.join(patterns[f'channel{number}'] for number in range(len(download.channels)))}]"
+    if source.structures:
+        # These datasets are labelled in full, so a structure without a voxel is really absent.
+        yield 'empty = "absent"'
+    if "labels" in patterns:
+        yield f"labels = {patterns['labels']}"
+        yield from (f"map.{name} = {list(download.structures[name])}" for name in source.structures)
+    else:
+        yield from (f"masks.{name} = {patterns[name]}" for name in source.structures)
+
+
+def write_sources(download: Download, sources: Sequence[Source], folder: Path, weak: bool = False) -> Path:
+    folder.mkdir()
+    settings: dict[str, object] = {
+        "name": download.name,
+        "channels": list(download.channels),
+        "structures": list(download.structures),
+    }
+    if download.size:
+        settings["size"] = [download.size, download.size]
+    if weak:
+        settings["presence"] = "presence.csv"
+        with (folder / "presence.csv").open("w", newline="", encoding="utf-8") as file:
+            table = csv.DictWriter(file, ["case", *download.structures])
+            table.writeheader()
+            for source in sources:
+                hidden = {name: values for name, values in download.structures.items() if name not in source.structures}
+                for scan in download.scans:
+                    if hidden and scan.patient in source.patients:
+                        table.writerow({"case": f"{source.name}_{scan.case}", **weak_labels(scan, hidden)})
+    lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
+    for source in sources:
+        lines += lay_out(download, source, folder)
+    (folder / "sources.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return folder / "sources.toml"
+
+
+@contextmanager
+def nnunet_folders(folder: Path) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update({variable: str(folder / variable) for variable in ROOTS})
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def add_test_set(converted: Path, dataset: Dataset, channels: int) -> None:
+    """`prepare` turns the images as the training ones were turned, and the labels follow by their place in space."""
+    ending = dataset.dataset_json()["file_ending"]
+    patterns = [converted / "imagesTr" / f"{{case}}_{channel:04d}{ending}" for channel in range(channels)]
+    cases = prepare(dataset.name, patterns, converted / "imagesTs").cases
+    (converted / "imagesTs" / ORIGINALS_FILE).unlink()
+    (converted / "labelsTs").mkdir()
+    for case in tqdm(cases, "Writing test labels", delay=1):
+        labels = sitk.ReadImage(converted / "labelsTr" / f"{case}{ending}")
+        image = sitk.ReadImage(converted / "imagesTs" / f"{case}_0000{ending}")
+        placed = sitk.Resample(labels, image, interpolator=sitk.sitkNearestNeighbor)
+        sitk.WriteImage(placed, converted / "labelsTs" / f"{case}{ending}", useCompression=True)
+    for name in ("imagesTs", "labelsTs"):
+        (converted / name).rename(dataset.raw / name)
+
+
+def build(download: Download, options: Namespace) -> None:
+    for name in options.structures or ():
+        if name not in download.structures:
+            raise RampError(f"{download.name} has no structure '{name}'. {suggestion(name, download.structures)}")
+    structures = list(dict.fromkeys(options.structures or download.structures))
+    download = replace(download, structures={name: download.structures[name] for name in structures})
+    test = held_out(download.scans, options)
+    sources = draw_sources(list({scan.patient for scan in download.scans} - set(test)), structures, options)
+    check_destination(options.dataset_id, download.name, overwrite=options.overwrite)
+
+    root(RAW).mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".collecting-", dir=root(RAW)) as name:
+        scratch = Path(name)
+        # The test set goes first, so that a fault in it leaves nothing behind.
+        if test:
+            test_sources = write_sources(download, [Source("test", structures, test)], scratch / "test")
+            with nnunet_folders(scratch):
+                test_set = convert(test_sources, options.dataset_id).dataset.raw
+        training_sources = write_sources(download, sources, scratch / "training", options.weak_labels)
+        conversion = convert(training_sources, options.dataset_id, overwrite=options.overwrite)
+        if test:
+            add_test_set(test_set, conversion.dataset, len(download.channels))
+    print(f"{conversion.summary}\n\nWrote {conversion.dataset.raw}, with {len(test)} test patients in imagesTs.")
+    print(f"Next: nnUNetv2_plan_and_preprocess -d {options.dataset_id}")
+
+
+def run(find: Callable[[], Download], options: Namespace) -> None:
+    try:
+        build(find(), options)
+    except (RampError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
