@@ -1,0 +1,69 @@
+"""The cases that a report shows: the worst, the best, and those that lost a structure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnunet_ramp.evaluation.scores import CaseScore, Evaluation
+from nnunet_ramp.report.dropouts import Finding
+from nnunet_ramp.report.pictures import Picture, outlines, slice_picture
+from nnunet_ramp.report.runs import Run
+from nnunet_ramp.report.scans import Plane, fullest_plane
+
+
+@dataclass(frozen=True)
+class Example:
+    score: CaseScore
+    is_best: bool
+    plane: Plane
+    is_volume: bool
+    pictures: list[Picture]
+    has_uncertainty: bool
+
+
+def worst_and_best(evaluation: Evaluation, count: int) -> tuple[list[CaseScore], list[CaseScore]]:
+    """Up to `count` of each. The structures take turns, or the hardest one would supply all of the worst."""
+    ranked: dict[str, list[CaseScore]] = {}
+    for score in sorted((score for score in evaluation.scores if not math.isnan(score.dice)), key=lambda s: s.dice):
+        ranked.setdefault(score.structure, []).append(score)
+    worst, best = [], []
+    for scores in ranked.values():
+        # An odd one out, such as a structure's only case, joins the side that its score belongs to.
+        middle = (len(scores) + (scores[len(scores) // 2].dice <= evaluation.overall.dice.mean)) // 2
+        worst += [(turn, score.dice, score) for turn, score in enumerate(scores[:middle])]
+        best += [(turn, -score.dice, score) for turn, score in enumerate(reversed(scores[middle:]))]
+
+    def first(entries: Sequence[tuple[int, float, CaseScore]]) -> list[CaseScore]:
+        chosen = sorted(entries, key=lambda entry: entry[:2])[:count]
+        return [score for _, _, score in sorted(chosen, key=lambda entry: entry[1])]
+
+    return first(worst), first(best)
+
+
+def example(run: Run, score: CaseScore, is_best: bool) -> Example:
+    """A worst case shows the slice with most wrong voxels, and a best case the structure's largest."""
+    scans, scheme = run.scans, run.scans.scheme
+    image, grid = scans.image(score.case)
+    labels, predicted = scans.labels(score.case), run.predicted_labels(score.case)
+    truth, ignored = scans.mask(labels, score.structure), scans.ignored(labels)
+    wrong = (truth != scans.mask(predicted, score.structure)) & ~ignored
+    plane = fullest_plane(grid, truth if is_best or not wrong.any() else wrong)
+    cut, annotated = plane.cut, scans.table.cases[score.case].scored
+    pictures = [
+        slice_picture("Annotation", plane, cut(image), outlines(scheme, cut(labels), annotated), ignored=cut(ignored)),
+        slice_picture("Model", plane, cut(image), outlines(scheme, cut(predicted)), dashed=cut(truth)),
+    ]
+    if (uncertainty := run.uncertainty(score.case)) is not None:
+        pictures.append(slice_picture("Uncertainty", plane, cut(image), heat=cut(uncertainty)))
+    return Example(score, is_best, plane, len(image) > 1, pictures, uncertainty is not None)
+
+
+def dropout_picture(run: Run, finding: Finding) -> Picture:
+    """The source's typical case, not its worst."""
+    scans = run.scans
+    case = sorted(finding.sizes, key=finding.sizes.__getitem__)[(len(finding.sizes) - 1) // 2]
+    (image, grid), predicted = scans.image(case), run.predicted_labels(case)
+    remainder = scans.mask(predicted, finding.structure)
+    plane = fullest_plane(grid, remainder if remainder.any() else predicted > 0)
+    caption = f"{case}: the model's outlines. Look for {finding.structure}."
+    return slice_picture(caption, plane, plane.cut(image), outlines(scans.scheme, plane.cut(predicted)))
