@@ -82,8 +82,7 @@ def complete(
     configurations = [configurations] if isinstance(configurations, str) else configurations
     choice = choose_models(old, configurations, trainer, plans, folds, checkpoint)
     _check_models(old, choice)
-    # Reading every label first stops at a damaged one before the long work, too.
-    held = for_each_case(lambda case: _held(reader, cases[case].label), cases, "Reading labels")
+    held = for_each_case(lambda case: _check_case(reader, cases[case]), cases, "Checking")
     always_there = {
         structure
         for structure in structures
@@ -139,7 +138,7 @@ def _cases(dataset: Dataset, dataset_json: Mapping[str, Any], table: AnnotationT
 
 def _check_models(dataset: Dataset, choice: Choice) -> None:
     for model in choice.stages():
-        model.check_trained_on(dataset)
+        model.check_trained_on(dataset, choice.folds)
         if MODEL_KEY not in model.dataset_json():
             raise RampError(
                 f"{model.name} was not trained with the annotation table, so it has learnt that unannotated structures "
@@ -147,8 +146,11 @@ def _check_models(dataset: Dataset, choice: Choice) -> None:
             )
 
 
-def _held(reader: LabelReader, label: Path) -> set[str]:
-    values = set(np.unique(reader.reference(label).values).tolist())
+def _check_case(reader: LabelReader, files: CaseFiles) -> set[str]:
+    """Stop at a damaged file before the long work. Returns the structures that the case holds."""
+    labels = reader.reference(files.label).values
+    _read_image(reader, files, labels.shape)
+    values = set(np.unique(labels).tolist())
     return {name for name, members in reader.scheme.values.items() if values.intersection(members)}
 
 

@@ -29,23 +29,29 @@ def surface(mask: Mask, ignored: Mask | None = None) -> NDArray[np.intp]:
     """
     if ignored is not None:
         mask = mask & ~ignored
-    boxes = ndimage.find_objects(mask.view(np.uint8))
-    if not boxes:
-        return np.empty((0, mask.ndim), np.intp)
-    box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in boxes[0])
-    solid = mask[box] if ignored is None else mask[box] | ignored[box]
-    return np.argwhere(mask[box] & ~ndimage.binary_erosion(solid)) + np.array([side.start for side in box])
+    return np.argwhere(mask & ~ndimage.binary_erosion(mask if ignored is None else mask | ignored))
+
+
+def enclosing(boxes: Sequence[tuple[slice, ...] | None], axes: int) -> tuple[slice, ...]:
+    """A box around `find_objects`' boxes, with the margin of one voxel that `surface` looks at."""
+    sides = list(zip(*filter(None, boxes), strict=True)) or [(slice(0, 0),)] * axes
+    return tuple(slice(max(min(s.start for s in side) - 1, 0), max(s.stop for s in side) + 1) for side in sides)
 
 
 def distances(
-    prediction: Mask, reference: Mask, spacing: Sequence[float], tolerance: float, ignored: Mask | None = None
+    prediction: Mask,
+    reference: Mask,
+    spacing: Sequence[float],
+    tolerance: float,
+    ignored: Mask | None = None,
+    image_shape: Sequence[int] | None = None,
 ) -> Distances:
-    """Measured between voxel centres, in the unit of `spacing`.
+    """Measured between voxel centres, in the unit of `spacing`. With `image_shape`, the masks are a crop of the image.
 
     Where only one mask is empty, both distances are the image's diagonal, which no prediction can exceed. Where both
     are, or the ignore label hides the reference's whole surface (scribbles), there is nothing to measure.
     """
-    worst = float(np.linalg.norm(np.multiply(reference.shape, spacing)))
+    worst = float(np.linalg.norm(np.multiply(image_shape or reference.shape, spacing)))
     known = np.True_ if ignored is None else ~ignored
     if (prediction & known).any() != (reference & known).any():
         return Distances(worst, worst, 0.0)

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 
 from nnunet_ramp.annotation.table import CaseRecord
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.evaluation.comparison import compare_scores
 from nnunet_ramp.evaluation.distances import distances as measure_distances
+from nnunet_ramp.evaluation.distances import enclosing
 from nnunet_ramp.evaluation.files import check_output, save_evaluation
 from nnunet_ramp.evaluation.overlap import overlaps
 from nnunet_ramp.evaluation.pairs import (
@@ -78,6 +80,10 @@ def evaluate(
             "Predict annotated cases, or name other labels with --references."
         )
     notes = _notes(first, true)
+    if references is None and not first.from_validation:
+        notes.append(
+            "These are the dataset's training cases. The scores are too good if the model was trained on them."
+        )
     if second is not None:
         cases = _shared(cases, first, second, subset)
         notes += [f"The second model: {second.note}"] if second.note else []
@@ -116,6 +122,8 @@ def evaluate(
 
 def _notes(predictions: Predictions, references: References) -> list[str]:
     notes = [predictions.note] if predictions.note else []
+    if references.unpredicted:
+        notes.append(f"Annotated cases that have no prediction here, and are left out: {references.unpredicted}.")
     if skipped := [case for case, record in references.records.items() if not record.scored]:
         notes.append(f"Left out, with nothing annotated to score: {some_of(skipped)}.")
     if any(record.model_labelled for record in references.records.values()):
@@ -161,15 +169,17 @@ class _Scorer:
         # A 2D image has no surface towards the slices that it lacks.
         slices = 0 if len(reference.values) == 1 else slice(None)
         maps = prediction.values[slices], reference.values[slices]
-        ignored = None if scheme.ignore is None else maps[1] == scheme.ignore
+        boxes = [ndimage.find_objects(values, len(scheme.membership()) - 1) for values in maps] if spacings else []
         patient = case if record.patient is None else record.patient
         found = []
         for name in (name for name in scheme.structures if name in record.scored):
-            masks = [np.isin(values, scheme.values[name], kind="sort") for values in maps] if spacings else []
-            measured = {
-                unit: measure_distances(masks[0], masks[1], spacing, self.tolerance, ignored)
-                for unit, spacing in spacings.items()
-            }
+            measured = {}
+            for unit, spacing in spacings.items():
+                # Most structures are small, and a dataset may have a hundred.
+                box = enclosing([own[value - 1] for own in boxes for value in scheme.values[name]], len(spacing))
+                predicted, true = (np.isin(values[box], scheme.values[name], kind="sort") for values in maps)
+                ignored = None if scheme.ignore is None else maps[1][box] == scheme.ignore
+                measured[unit] = measure_distances(predicted, true, spacing, self.tolerance, ignored, maps[1].shape)
             found.append(CaseScore(case, record.source, patient, name, counts[name], measured))
         return found
 

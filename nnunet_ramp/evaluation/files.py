@@ -33,11 +33,11 @@ def check_output(output: Path) -> None:
         raise RampError(f"The output is {output}. Expected a file name that ends in .json; the CSV files go beside it.")
     if output.name == "summary.json" and output.resolve().parent.name == VALIDATION:
         raise RampError(f"{output} is the trainer's record of that validation. Choose another name.")
-    starts = {output: '{\n  "foreground_mean"'} | {_csv(output, part): ",".join(HEADERS[part]) for part in HEADERS}
+    starts = {output: '{"foreground_mean"'} | {_csv(output, part): ",".join(HEADERS[part]) for part in HEADERS}
     for path, start in starts.items():
         if path.exists():
             with path.open(encoding=ENCODING, errors="replace") as file:
-                if file.read(len(start)) != start:
+                if not "".join(file.read(1000).split()).startswith(start):
                     raise RampError(f"{path} exists and is no earlier evaluation. Choose another name for the output.")
     output.parent.mkdir(parents=True, exist_ok=True)
 

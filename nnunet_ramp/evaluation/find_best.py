@@ -178,7 +178,7 @@ def _validated(
             f"{listing}\nTrain the others, name fewer folds with -f, or name fewer models with -c and -tr."
         )
     for model in models:
-        model.check_trained_on(dataset)
+        model.check_trained_on(dataset, chosen)
         model.stages()  # A cascade without its first stage could win, and then not predict.
     splits = dataset.preprocessed / "splits_final.json"
     if splits.is_file() and len(chosen) < (total := len(read_json(splits))):

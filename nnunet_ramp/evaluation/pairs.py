@@ -31,6 +31,8 @@ class Predictions:
 class References:
     files: Mapping[str, Path]
     records: Mapping[str, CaseRecord]
+    unpredicted: int = 0
+    """How many other references there are."""
 
 
 def read_pair(reader: LabelReader, prediction: Path, reference: Path) -> tuple[LabelMap, LabelMap]:
@@ -53,13 +55,15 @@ def find_predictions(dataset: Dataset, source: PredictionSource) -> Predictions:
     folder = folder.resolve()
     if Model.is_at(folder):
         model = Model(folder)
-        model.check_trained_on(dataset)
+        model.check_trained_on(dataset, model.validated_folds())
         files = model.cross_validation_predictions()
-        return Predictions(files, True, f"Cross-validation over folds {some_of(model.validated_folds(), 20)}.")
+        return Predictions(
+            files, True, f"Cross-validation of {model.name}, folds: {some_of(model.validated_folds(), 20)}."
+        )
     fold = folder.parent if folder.name in (VALIDATION, PARTIAL_VALIDATION) else folder
     if fold.name.startswith("fold_") and Model.is_at(fold.parent):
         model, name = Model(fold.parent), fold.name.removeprefix("fold_")
-        model.check_trained_on(dataset)
+        model.check_trained_on(dataset, [name])
         note = "Fold 'all' was trained on these cases, so the scores are too good." if name == "all" else None
         return Predictions(model.fold_predictions(name), True, note)
     dataset_json = dataset.dataset_json()
@@ -69,8 +73,8 @@ def find_predictions(dataset: Dataset, source: PredictionSource) -> Predictions:
             f"{folder} holds no {dataset_json['file_ending']} file. Expected the output of nnUNetv2_predict, "
             "or a trained model's folder."
         )
-    if (folder / "dataset.json").is_file():
-        _check_same_labels(folder / "dataset.json", dataset_json)
+    if (theirs := _dataset_json_in(folder)) is not None:
+        _check_same_labels(folder, theirs, dataset_json)
     return Predictions(files)
 
 
@@ -91,12 +95,14 @@ def find_references(
         raise RampError(f"The predictions of {some_of(unpaired)} have no reference {where}.")
     known = own_table.cases if own_table else {}
     # A fold validates only some training cases, but a test set that lost its hard cases would flatter the model.
-    unpredicted = [case for case in files if case not in predictions.files and case not in known]
+    others = [case for case in files if case not in predictions.files]
+    unpredicted = [case for case in others if case not in known]
     if folder is not None and unpredicted and not subset and not predictions.from_validation:
         raise RampError(
             f"{folder} holds references with no prediction: {some_of(unpredicted)}. "
             "Predict them too, or pass --subset to leave them out."
         )
+    left_out = sum(not table or case not in table.cases or table.cases[case].can_validate for case in others)
     files = {case: files[case] for case in sorted(predictions.files)}
     if table is None:
         assert folder is not None
@@ -106,35 +112,40 @@ def find_references(
         return References(
             files,
             {case: known.get(case, alone).model_copy(update=fresh | {"annotated": annotated[case]}) for case in files},
+            left_out,
         )
     if unlisted := [case for case in files if case not in table.cases]:
         raise RampError(
             f"The annotation table does not say what {some_of(unlisted)} is annotated for. "
             "Convert or annotate the dataset again."
         )
-    return References(files, {case: table.cases[case] for case in files})
+    return References(files, {case: table.cases[case] for case in files}, left_out)
 
 
-def _check_same_labels(path: Path, dataset_json: Mapping[str, Any]) -> None:
-    theirs, ours = (dict(LabelScheme.from_dataset_json(each).values) for each in (read_json(path), dataset_json))
+def _dataset_json_in(folder: Path) -> dict[str, Any] | None:
+    """None also for the Decathlon's file of that name, which has another layout."""
+    content = read_json(folder / "dataset.json") if (folder / "dataset.json").is_file() else {}
+    return content if "file_ending" in content else None
+
+
+def _check_same_labels(folder: Path, *dataset_jsons: Mapping[str, Any]) -> None:
+    theirs, ours = (dict(LabelScheme.from_dataset_json(each).values) for each in dataset_jsons)
     if theirs != ours:
         raise RampError(
-            f"{path} numbers its structures {theirs}, and the dataset numbers them {ours}. "
+            f"{folder / 'dataset.json'} numbers its structures {theirs}, and the dataset numbers them {ours}. "
             "Name the dataset that these label maps belong to."
         )
 
 
 def _table_beside(folder: Path, dataset_json: Mapping[str, Any]) -> AnnotationTable | None:
     """A dataset's own labels stay partial or model-labelled when they are named as a folder of references."""
-    path = folder.parent / "dataset.json"
-    if not path.is_file():
+    if (theirs := _dataset_json_in(folder.parent)) is None:
         return None
-    theirs = read_json(path)
     own_folders = {files.label.parent.name for files in raw_cases(folder.parent, theirs).values()}
-    if folder.name not in {"labelsTr", "gt_segmentations", *own_folders}:
-        return None
-    _check_same_labels(path, dataset_json)
-    return AnnotationTable.from_dataset_json(theirs)
+    is_training = folder.name in {"labelsTr", "gt_segmentations", *own_folders}
+    if is_training or folder.name == "labelsTs":
+        _check_same_labels(folder.parent, theirs, dataset_json)
+    return AnnotationTable.from_dataset_json(theirs) if is_training else None
 
 
 def _annotated_in(

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.annotation.table import AnnotationTable
+from nnunet_ramp.annotation.table import MODEL_KEY, AnnotationTable
 from nnunet_ramp.evaluation.overlap import Overlap, overlaps
 from nnunet_ramp.evaluation.pairs import read_pair
 from nnunet_ramp.evaluation.workers import for_each_case
@@ -91,5 +91,7 @@ def write_summary(
 
         measured = for_each_case(measure, cases, "Scoring")
     summary = summarise(measured, predictions, references, nnunet_keys(dataset_json))
+    # A model has one dataset.json, which its latest fold replaces. This keeps what each fold was trained on.
+    summary |= {MODEL_KEY: {"table": dataset_json[MODEL_KEY]["table"]}} if MODEL_KEY in dataset_json else {}
     save_summary(summary, output)
     return summary

@@ -1,6 +1,8 @@
 """A model for stock nnU-Net, with nothing in it but what prediction needs."""
 
+import contextlib
 import hashlib
+import io
 import json
 import shlex
 import zipfile
@@ -73,6 +75,8 @@ def export(
     configurations = [configurations] if isinstance(configurations, str) else configurations
     choice = choose_models(found, configurations, trainer, plans, folds, checkpoint)
     stages = choice.stages()
+    for model in stages:
+        _check_stock_network(model)
     output.parent.mkdir(parents=True, exist_ok=True)
     names = {model: _exported_name(model, choice) for model in stages}
     commands = prediction_commands(found.name, choice.models, choice.folds, names)
@@ -102,6 +106,22 @@ def export(
             commands.append(postprocessing_command(f"{folder}/postprocessing.pkl", f"{folder}/plans.json"))
         add(first, "inference_instructions.txt", "".join(f"{command}\n" for command in commands).encode())
     return Export(output, choice, tuple(f"{found.name}/{name.name}" for name in names.values()), tuple(commands))
+
+
+def _check_stock_network(model: Model) -> None:
+    """Weights that merely fit the stock network would load there, and could predict something else."""
+    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+    from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            trainer = recursive_find_trainer_class_by_name(model.trainer)
+    except RuntimeError:
+        raise RampError(f"nnU-Net finds no trainer {model.trainer}. Export where that is installed.") from None
+    if trainer.build_network_architecture is not nnUNetTrainer.build_network_architecture:
+        raise RampError(
+            f"{model.trainer} builds a network of its own, which cannot run without it. Name another model."
+        )
 
 
 def _exported_name(model: Model, choice: Choice) -> Model:
@@ -157,8 +177,7 @@ def _write_checkpoint(
     except RuntimeError:
         raise RampError(
             f"The weights in {model.fold(fold) / name} do not fit the network that stock nnU-Net builds from the "
-            "model's plans.json. Either the configuration changed between folds, so train this one again, or the "
-            "trainer builds a network of its own, which cannot run without it."
+            "model's plans.json, so the configuration has changed since. Train this fold again."
         ) from None
     arguments = {"plans": plans, "configuration": model.configuration, "fold": fold, "dataset_json": dataset_json}
     checkpoint = {

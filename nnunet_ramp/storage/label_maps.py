@@ -13,6 +13,7 @@ from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.storage.cases import nnunet_reader
 
 Labels = NDArray[np.integer[Any]]
+_REMEDY = "Give label maps that are numbered as in dataset.json; 'nnunet-ramp convert' makes them from other kinds."
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,10 @@ def label_files(folder: Path, ending: str) -> dict[str, Path]:
 class LabelReader:
     def __init__(self, dataset_json: Mapping[str, Any], example: Path) -> None:
         self.scheme = LabelScheme.from_dataset_json(dataset_json)
-        self.nnunet = nnunet_reader(dataset_json, example)
-        self._ending = dataset_json["file_ending"]
+        try:
+            self.nnunet = nnunet_reader(dataset_json, example)
+        except RuntimeError:
+            raise RampError(f"None of nnU-Net's readers can read {example}. Restore the file.") from None
         self._declared = sorted({0, *(value for members in self.scheme.values.values() for value in members)})
 
     def reference(self, path: Path) -> LabelMap:
@@ -71,7 +74,7 @@ class LabelReader:
         except Exception as error:  # Each of nnU-Net's readers fails in its own library's way.
             raise RampError(f"Cannot read {path} as a label map: {str(error).strip()}") from None
         if not all(np.array_equal(stored[0], channel) for channel in stored[1:]):
-            raise RampError(f"{path} has {len(stored)} channels that differ. Expected one label value per voxel.")
+            raise RampError(f"{path} holds colours or several volumes. Expected one label value per voxel. {_REMEDY}")
         with np.errstate(invalid="ignore"):
             values = stored[0].astype(np.min_scalar_type(max(allowed)))
         declared = np.isin(np.arange(int(values.max()) + 1), allowed)
@@ -79,7 +82,7 @@ class LabelReader:
             strange = (f"{value:g}" for value in np.setdiff1d(stored[0], allowed))
             raise RampError(
                 f"{path} holds the values {some_of(strange)}, and the dataset's labels are {some_of(allowed, 30)}. "
-                "Give label maps that are numbered as in its dataset.json."
+                + _REMEDY
             )
         # nnU-Net invents a spacing of 1 for PNG, and for TIFF without a JSON file beside it.
         has_header = "sitk_stuff" in properties or "nibabel_stuff" in properties

@@ -106,11 +106,18 @@ class Model:
         now = AnnotationTable.from_dataset_json(dataset_json)
         return own["labels"] == dataset_json["labels"] and then in (None, now and now.identity())
 
-    def check_trained_on(self, dataset: Dataset) -> None:
-        if not self.was_trained_on(dataset.dataset_json()):
+    def check_trained_on(self, dataset: Dataset, folds: Sequence[Fold] = ()) -> None:
+        dataset_json = dataset.dataset_json()
+        table = AnnotationTable.from_dataset_json(dataset_json)
+        now = table and table.identity()
+        summaries = {fold: self.fold(fold) / VALIDATION / "summary.json" for fold in folds}
+        then = {fold: read_json(path).get(MODEL_KEY) for fold, path in summaries.items() if path.is_file()}
+        stale = [fold for fold, stamp in then.items() if stamp and stamp["table"] != now]
+        if stale or not self.was_trained_on(dataset_json):
             raise RampError(
-                f"{self.folder} was trained on other data than {dataset.name} holds now: the images, labels or "
-                "annotation table differ. Train it again, or restore the dataset."
+                f"{f'Fold {some_of(stale)} of ' if stale else ''}{self.folder} was trained on other data than "
+                f"{dataset.name} holds now: the images, labels or annotation table differ. "
+                "Train it again, or restore the dataset."
             )
 
     def validation_command(self, fold: Fold) -> str:
