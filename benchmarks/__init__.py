@@ -1,0 +1,1 @@
+"""Accuracy and speed benchmarks. They are not installed with the package."""

@@ -1,0 +1,71 @@
+"""The accuracy benchmark: `python -m benchmarks.accuracy --help`. Run it again to resume."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.runs import Run
+from benchmarks.scenarios import SCENARIOS
+
+
+def planned_runs(options: argparse.Namespace) -> list[Run]:
+    runs = []
+    for name in options.scenarios or SCENARIOS:
+        scenario = SCENARIOS[name]
+        for seed in options.seeds or range(scenario.seeds):
+            methods = options.methods or scenario.methods + (scenario.further_methods if seed == 0 else ())
+            folders = options.data.resolve(), options.work.resolve()
+            runs += [Run(name, seed, method, *folders, options.full_size, options.bfloat16) for method in methods]
+    return runs
+
+
+def _execute_logged(run: Run, split: str) -> None:
+    run.folder.mkdir(parents=True, exist_ok=True)
+    with (run.folder / f"{run.trainer}-{run.configuration}.log").open("a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+        run.execute(split)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Train and score the scenarios of docs/benchmarks.md.")
+    parser.add_argument("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)}; all by default")
+    parser.add_argument("--methods", nargs="+", help="such as stock oracle Marginal RAMP 'RAMP vicinal=off'")
+    parser.add_argument("--seeds", nargs="+", type=int)
+    parser.add_argument("--on", choices=("test", "tuning"), default="test", help="choose settings only on tuning cases")
+    parser.add_argument("--data", type=Path, default=os.environ.get("NNUNET_RAMP_DATA"), help="or NNUNET_RAMP_DATA")
+    parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))
+    parser.add_argument("--jobs", type=int, default=1, help="runs side by side, each on one core")
+    parser.add_argument("--full-size", action="store_true", help="for a GPU: nothing reduced, 1,000 epochs")
+    parser.add_argument("--bfloat16", action="store_true", help="mixed precision for a CPU that has it")
+    options = parser.parse_args()
+    if options.data is None:
+        parser.error("name the data folder with --data or NNUNET_RAMP_DATA")
+    if unknown := set(options.scenarios) - set(SCENARIOS):
+        parser.error(f"there is no scenario {', '.join(unknown)}")
+    if options.on == "tuning" and not set(options.scenarios or SCENARIOS) <= {"chest-5", "heart", "heart-weak"}:
+        parser.error("settings are chosen only on chest-5 and the heart")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    runs = planned_runs(options)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        waiting = [run for run in runs if not run.result_file(options.on).is_file()]
+        jobs = {run: pool.submit(_execute_logged, run, options.on) for run in waiting}
+        for run in runs:
+            if run in jobs:
+                jobs[run].result()
+            result = json.loads(run.result_file(options.on).read_text())
+            structures = " ".join(f"{value:.3f}" for value in result["structures"].values())
+            print(f"{run.scenario_name} seed {run.seed}: {result['score']:.3f} ({structures}) {run.method}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""A scenario's cases as a user's files, converted and planned by the product and nnU-Net."""
+
+import csv
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+from nnunetv2.experiment_planning import plan_and_preprocess_api as stock
+from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
+from PIL import Image
+
+from benchmarks.scenarios import CHEST, Scan, Scenario
+from nnunet_ramp.conversion.convert import convert
+from nnunet_ramp.storage.folders import Dataset
+
+
+class _QuickFingerprint(DatasetFingerprintExtractor):
+    """Draws fewer than nnU-Net's 100 million intensities. Only CT normalisation uses them, and no scenario is CT."""
+
+    def run(self, overwrite_existing: bool = False) -> dict:
+        self.num_foreground_voxels_for_intensitystats = 1e6
+        return super().run(overwrite_existing)
+
+
+def build_training_set(
+    scenario: Scenario, data: Path, seed: int, folder: Path, dataset_id: int, every_label: bool
+) -> None:
+    scans = scenario.training_scans(data, seed)
+    if every_label:
+        scans = [replace(scan, annotated=scenario.structures) for scan in scans]
+    convert(write_sources(scenario, scans, data, folder), dataset_id, overwrite=True)
+    plan(dataset_id, scenario.configuration)
+
+
+def plan(dataset_id: int, configuration: str) -> None:
+    stock.extract_fingerprint_dataset(dataset_id, _QuickFingerprint, 1, check_dataset_integrity=False, verbose=False)
+    stock.plan_experiments([dataset_id])
+    stock.preprocess_dataset(dataset_id, "nnUNetPlans", [configuration], [1])
+
+
+def build_scored_set(scenario: Scenario, scans: Sequence[Scan], data: Path, folder: Path, dataset_id: int) -> Dataset:
+    """The cases to score on, read as the training ones are."""
+    convert(write_sources(replace(scenario, weak_labels=False), scans, data, folder), dataset_id, overwrite=True)
+    return Dataset.find(dataset_id)
+
+
+def write_sources(scenario: Scenario, scans: Sequence[Scan], data: Path, folder: Path) -> Path:
+    """Copy the scans with only the masks that they are annotated for, and describe them in a sources file."""
+    shutil.rmtree(folder, ignore_errors=True)
+    is_xray = scenario.structures == CHEST
+    ending = ".png" if is_xray else ".nii.gz"
+    lines = ['name = "Benchmark"', f'channels = ["{"XR" if is_xray else "MR"}"]']
+    lines.append(f"structures = {json.dumps(scenario.structures)}")
+    lines += [f"size = [{scenario.reduced}, {scenario.reduced}]"] if is_xray and scenario.reduced else []
+    lines += ['presence = "presence.csv"'] if scenario.weak_labels else []
+    presence = [["case", *scenario.structures]]
+    for scan in scans:
+        case = folder / scan.collection / scan.name
+        case.mkdir(parents=True)
+        if is_xray:
+            _copy_xray(scan, data / scan.collection, case)
+        else:
+            ranges = _copy_volume(scan, scenario, data / scan.collection, case)
+            presence.append([f"{scan.collection}_{scan.name}", *ranges])
+    for collection in dict.fromkeys(scan.collection for scan in scans):
+        lines += [f"[sources.{collection}]", f'images = "{collection}/{{case}}/image{ending}"']
+        for name in sorted({name for scan in scans if scan.collection == collection for name in scan.annotated}):
+            lines.append(f'masks.{name} = "{collection}/{{case}}/{name}{ending}"')
+    if scenario.weak_labels:
+        with (folder / "presence.csv").open("w", newline="") as file:
+            csv.writer(file).writerows(presence)
+    (folder / "sources.toml").write_text("\n".join(lines) + "\n")
+    return folder / "sources.toml"
+
+
+def _copy_xray(scan: Scan, collection: Path, case: Path) -> None:
+    shutil.copyfile(collection / "images" / f"{scan.name}.png", case / "image.png")
+    for name in scan.annotated:
+        (mask,) = (collection / "masks" / name).glob(f"{scan.name}.*")
+        Image.open(mask).convert("L").save(case / f"{name}.png", compress_level=1)
+
+
+def _copy_volume(scan: Scan, scenario: Scenario, collection: Path, case: Path) -> list[str]:
+    """Returns each structure's slice range, as a presence table has it."""
+    image, labels = (sitk.ReadImage(collection / part / f"{scan.name}.nii.gz") for part in ("images", "labels"))
+    factors = [max(1, round((scenario.reduced or 0) / spacing)) for spacing in image.GetSpacing()]
+    image = sitk.BinShrink(sitk.Cast(image, sitk.sitkFloat32), factors)
+    sitk.WriteImage(image, case / "image.nii.gz")
+    shares = np.stack(
+        [
+            sitk.GetArrayFromImage(sitk.BinShrink(sitk.Cast(labels == value, sitk.sitkFloat32), factors))
+            for value in range(len(scenario.structures) + 1)
+        ]
+    )
+    # Ties are settled alike for every label: by the block's first voxel.
+    first = sitk.GetArrayFromImage(labels)[
+        tuple(slice(0, n * f, f) for n, f in zip(shares.shape[1:], factors[::-1], strict=True))
+    ]
+    reduced = (shares + 0.01 * (first == np.arange(len(shares)).reshape(-1, 1, 1, 1))).argmax(0)
+    ranges = []
+    for value, name in enumerate(scenario.structures, 1):
+        slices = np.flatnonzero((reduced == value).any((1, 2))) + 1
+        ranges.append("" if name in scan.annotated or not len(slices) else f"{slices[0]}..{slices[-1]}")
+        if name in scan.annotated:
+            mask = sitk.GetImageFromArray((reduced == value).astype(np.uint8))
+            mask.CopyInformation(image)
+            sitk.WriteImage(mask, case / f"{name}.nii.gz")
+    return ranges

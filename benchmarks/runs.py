@@ -1,0 +1,138 @@
+"""One run of the accuracy benchmark: convert, plan, train, predict and score, each skipped if it is done."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
+
+from benchmarks import datasets
+from benchmarks.mixed_precision import use_bfloat16
+from benchmarks.scenarios import SCENARIOS, Scenario
+from nnunet_ramp.adapter import trainers
+from nnunet_ramp.evaluation.evaluate import evaluate
+from nnunet_ramp.recipe.overrides import overridden, parse_settings
+from nnunet_ramp.recipe.settings import Recipe
+from nnunet_ramp.storage.atomic import write_json
+from nnunet_ramp.storage.cases import raw_cases
+from nnunet_ramp.storage.configurations import configure
+from nnunet_ramp.storage.folders import ROOTS, Dataset
+
+_PARTIAL, _EVERY_LABEL, _SCORED = 1, 2, {"test": 3, "tuning": 4}
+_BASELINES = {"stock": "nnUNetTrainerBenchmarkStock", "oracle": "nnUNetTrainerBenchmarkOracle"}
+
+
+@dataclass(frozen=True)
+class Run:
+    scenario_name: str
+    seed: int
+    method: str
+    """A baseline or a trainer's short name, then any settings: `RAMP vicinal=off`. `wide` keeps the planned network."""
+    data: Path
+    work: Path
+    full_size: bool = False
+    bfloat16: bool = False
+
+    @property
+    def scenario(self) -> Scenario:
+        scenario = SCENARIOS[self.scenario_name]
+        return replace(scenario, reduced=None) if self.full_size else scenario
+
+    @property
+    def folder(self) -> Path:
+        return self.work / f"{self.scenario_name}-{self.seed}{'-full-size' * self.full_size}"
+
+    @property
+    def trainer(self) -> str:
+        name = self.method.split()[0]
+        return _BASELINES.get(name, "nnUNetTrainerRAMP" + ("" if name == "RAMP" else f"_{name}"))
+
+    @property
+    def narrow(self) -> bool:
+        return not self.full_size and "wide" not in self.method.split()
+
+    @property
+    def settings(self) -> list[str]:
+        length = (1000, 250, 50) if self.full_size else (10, 100, 1)
+        values = dict(zip(("epochs", "steps_per_epoch", "validation_steps"), map(str, length), strict=True))
+        values |= dict(word.split("=") for word in self.method.split() if "=" in word)
+        return [f"{key}={value}" for key, value in (values | {"seed": str(self.seed)}).items()]
+
+    @property
+    def configuration(self) -> str:
+        """Named after all that is trained, so that a changed default is never served an older result."""
+        recipe = getattr(trainers, self.trainer).recipe if hasattr(trainers, self.trainer) else Recipe()
+        described = overridden(recipe, parse_settings(self.settings)).model_dump(exclude_none=True)
+        digest = hashlib.sha256(json.dumps([described, self.narrow, self.bfloat16], sort_keys=True).encode())
+        return f"run_{digest.hexdigest()[:10]}"
+
+    def result_file(self, split: str) -> Path:
+        return self.folder / "scores" / f"{self.trainer}-{self.configuration}-{split}.json"
+
+    def execute(self, split: str) -> None:
+        """Needs a process of its own: it sets nnU-Net's variables."""
+        for variable in ROOTS:
+            (self.folder / variable).mkdir(parents=True, exist_ok=True)
+            os.environ[variable] = str(self.folder / variable)
+        os.environ["nnUNet_extTrainer"] += os.pathsep + str(Path(__file__).with_name("baselines"))  # noqa: SIM112
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        dataset_id = _EVERY_LABEL if self.trainer == _BASELINES["oracle"] else _PARTIAL
+        with FileLock(self.folder / "preparing.lock"):
+            self._prepare(dataset_id, split)
+        if device.type == "cpu":
+            os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
+        model = Dataset.find(dataset_id).model_folder(self.trainer, "nnUNetPlans", self.configuration)
+        if self.bfloat16:
+            use_bfloat16()
+        if not (model / "fold_all" / "checkpoint_final.pth").is_file():
+            self._train(dataset_id, device)
+        self.result_file(split).parent.mkdir(exist_ok=True)
+        write_json(self.result_file(split), self._score(model, split, device))
+
+    def _prepare(self, dataset_id: int, split: str) -> None:
+        scenario, sources = self.scenario, self.folder / "sources"
+        if not (done := sources / f"{dataset_id}.done").exists():
+            folder = sources / str(dataset_id)
+            datasets.build_training_set(scenario, self.data, self.seed, folder, dataset_id, dataset_id == _EVERY_LABEL)
+            done.touch()
+        if not (done := sources / f"{split}.done").exists():
+            scans = scenario.scored_scans(self.data, self.seed, split)
+            datasets.build_scored_set(scenario, scans, self.data, sources / split, _SCORED[split])
+            done.touch()
+        if not any(Dataset.find(dataset_id).results.glob(f"*__{self.configuration}/*/*.pth")):
+            configure(dataset_id, self.configuration, scenario.configuration, self.narrow, self.settings)
+
+    def _train(self, dataset_id: int, device: torch.device) -> None:
+        """`nnUNetv2_train ... all --c`, less its large plot and its closing validation on the training cases."""
+        trainer = get_trainer_from_args(str(dataset_id), self.configuration, "all", self.trainer, device=device)
+        trainer.logger.plot_progress_png = lambda folder: None
+        maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
+        torch.backends.cudnn.benchmark = True
+        trainer.run_training()
+
+    def _score(self, model: Path, split: str, device: torch.device) -> dict[str, Any]:
+        scored = Dataset.find(_SCORED[split])
+        cases = raw_cases(scored.raw, scored.dataset_json())
+        output = self.folder / "predictions" / self.result_file(split).stem
+        predictor = nnUNetPredictor(device=device, allow_tqdm=False)
+        predictor.initialize_from_trained_model_folder(str(model), ["all"])
+        output.mkdir(parents=True, exist_ok=True)
+        images = [list(map(str, files.images)) for files in cases.values()]
+        predictor.predict_from_files_sequential(images, [str(output / case) for case in cases])
+        predictions = {case: output / files.label.name for case, files in cases.items()}
+        result = evaluate(
+            scored, predictions, distances=len(self.scenario.structures) == 1, voxels=True, progress=False
+        )
+        metric = self.scenario.metric
+        return {
+            "score": getattr(result.overall, metric).mean,
+            "metrics": {name: getattr(result.overall, name).mean for name in ("dice", "iou", "hd95", "asd")},
+            "structures": {name: getattr(group, metric).mean for name, group in result.structures.items()},
+            "cases": [[each.case, each.structure, each.value(metric)] for each in result.scores],
+        }

@@ -1,0 +1,96 @@
+"""Which cases each scenario trains on, with which labels, and which methods it compares."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+CHEST = ("left_lung", "right_lung", "heart")
+HEART = ("right_ventricle", "myocardium", "left_ventricle")
+MAIN_METHODS = ("stock", "oracle", "Marginal", "RAMP")
+
+
+@dataclass(frozen=True)
+class Scan:
+    collection: str
+    name: str
+    annotated: tuple[str, ...]
+
+    @property
+    def patient(self) -> str:
+        return self.name.partition("_frame")[0]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    structures: tuple[str, ...]
+    labelled: Sequence[tuple[str, int]]
+    """For each structure: the collection, and how many of its patients are labelled for it."""
+    configuration: str = "2d"
+    metric: str = "dice"
+    seeds: int = 1
+    methods: tuple[str, ...] = MAIN_METHODS
+    """Run on every seed."""
+    further_methods: tuple[str, ...] = ()
+    """Run on the first seed."""
+    reduced: float | None = None
+    """The side in pixels of a reduced X-ray, or the finest spacing in mm of a reduced volume."""
+    rest_unlabelled: bool = False
+    weak_labels: bool = False
+
+    def training_scans(self, data: Path, seed: int) -> list[Scan]:
+        scans = []
+        patients: dict[str, list[str]] = {}
+        for structure, (collection, count) in zip(self.structures, self.labelled, strict=True):
+            listed = self.listed(data, collection, "train")
+            if collection not in patients:
+                patients[collection] = list(dict.fromkeys(scan.patient for scan in listed))
+                # Semi-supervised work on the atrium takes the first cases as the labelled ones.
+                if not self.rest_unlabelled:
+                    random.Random(seed).shuffle(patients[collection])
+            chosen, patients[collection] = patients[collection][:count], patients[collection][count:]
+            scans += [Scan(collection, scan.name, (structure,)) for scan in listed if scan.patient in chosen]
+            if self.rest_unlabelled:
+                scans += [Scan(collection, scan.name, ()) for scan in listed if scan.patient not in chosen]
+        return scans
+
+    def scored_scans(self, data: Path, seed: int, split: str) -> list[Scan]:
+        """The test cases, or for choosing settings up to 40 training cases that this seed does not train on."""
+        collections = dict.fromkeys(collection for collection, _ in self.labelled)
+        if split == "test":
+            return [scan for collection in collections for scan in self.listed(data, collection, "test")]
+        used = {scan.name for scan in self.training_scans(data, seed)}
+        return [scan for name in collections for scan in self.listed(data, name, "train") if scan.name not in used][:40]
+
+    def listed(self, data: Path, collection: str, split: str) -> list[Scan]:
+        # The two hospitals besides JSRT have no heart masks.
+        available = self.structures[:2] if collection in ("montgomery", "shenzhen") else self.structures
+        return [Scan(collection, name, available) for name in (data / collection / f"{split}.txt").read_text().split()]
+
+
+def _chest(*counts: int, **options: object) -> Scenario:
+    settings: dict = {"labelled": [("jsrt", count) for count in counts], "further_methods": ("Vicinal",)} | options
+    return Scenario(CHEST, metric="iou", reduced=128, **settings)
+
+
+SCENARIOS: Mapping[str, Scenario] = {
+    "chest-5": _chest(5, 5, 5, seeds=3, further_methods=("Vicinal", "Adversarial", "Full")),
+    "chest-50": _chest(50, 50, 50),
+    "chest-imbalanced": _chest(50, 50, 5),
+    "chest-sites": _chest(
+        labelled=[("montgomery", 5), ("shenzhen", 5), ("jsrt", 5)], methods=("stock", "Marginal", "RAMP")
+    ),
+    "heart": Scenario(HEART, [("acdc", 2)] * 3, seeds=3, further_methods=("Vicinal",), reduced=3),
+    "heart-weak": Scenario(
+        HEART, [("acdc", 2)] * 3, seeds=3, methods=("RAMP",), further_methods=("Vicinal",), reduced=3, weak_labels=True
+    ),
+    "hippocampus": Scenario(("anterior", "posterior"), [("hippocampus", 5)] * 2, "3d_fullres"),
+    "atrium": Scenario(
+        ("left_atrium",),
+        [("atrium", 8)],
+        "3d_fullres",
+        further_methods=("MeanTeacher", "ContourNoise"),
+        reduced=2.5,
+        rest_unlabelled=True,
+    ),
+}

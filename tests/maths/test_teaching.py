@@ -1,0 +1,90 @@
+from math import exp, log
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nnunet_ramp.functional import teaching
+from nnunet_ramp.functional.adversarial import discriminator_loss, fooling_loss
+from nnunet_ramp.functional.target import Target, exclusive_target
+from nnunet_ramp.functional.views import Box, changed_intensities, clamped_noise, pasted_target
+
+both_dimensions = pytest.mark.parametrize("lead", [(1,), (1, 1)], ids=["2d", "3d"])
+
+
+def first_of_three_annotated(labels, lead):
+    known = torch.tensor([True, False, False]).view(1, 3, *lead, 1)
+    return exclusive_target(torch.tensor(labels).view(1, 1, *lead, -1), None, known, None)
+
+
+@both_dimensions
+def test_the_teacher_chooses_only_among_background_and_unannotated_structures(lead):
+    voxels = torch.tensor([[0.1, 0.1, 0.7, 0.1], [0.02, 0.9, 0.07, 0.01], [0.2, 0.2, 0.3, 0.3]])
+    logits, target = voxels.T.log().reshape(1, 4, *lead, 3), first_of_three_annotated([1, 0, 0], lead)
+    expected = torch.tensor([[0, 1, 0, 0], [0.2, 0, 0.7, 0.1], [0.25, 0, 0.375, 0.375]])
+    assert torch.allclose(teaching.constrained(logits, target).view(4, 3).T, expected, atol=1e-6)
+    filled = teaching.completed(logits, target, confidence=0.65)
+    assert filled.probabilities.view(3, 3).T.tolist() == [[1, 0, 0], [0, 1, 0], [0, 0, 0]]
+    assert filled.known.view(3, 3).T.tolist() == [[True] * 3, [True] * 3, [True, False, False]]
+    assert teaching.share_of(filled.known.all(1, keepdim=True), teaching.open_voxels(target)) == 0.5
+
+
+@given(st.integers(0, 10_000), st.floats(0, 1), st.booleans())
+def test_a_real_label_always_wins(seed, confidence, regions):
+    torch.manual_seed(seed)
+    known = torch.rand(2, 3, 4, 4) < 0.5
+    marked = torch.nn.functional.one_hot(torch.randint(4, (2, 4, 4)), 4).movedim(-1, 1)[:, 1:] * known
+    target = Target(marked.float(), known, regions=regions)
+    filled = teaching.completed(torch.randn(2, 4 - regions, 4, 4) * 9, target, confidence)
+    assert torch.equal(filled.probabilities[known], target.probabilities[known])
+    assert filled.known[known].all()
+    assert not filled.probabilities[~filled.known].any()
+    assert regions or filled.probabilities.sum(1).max() <= 1
+
+
+@both_dimensions
+def test_uncertainty_and_the_gated_error_worked_out_from_the_formula(lead):
+    teacher = torch.tensor([[0.9, 0.5], [0.1, 0.5], [0, 0]]).view(1, 3, *lead, 2)
+    student = torch.tensor([[0.6, 1.0], [0.1, 0.0], [0.3, 0]]).view(1, 3, *lead, 2)
+    uncertainty = teaching.uncertainty(teacher, regions=False)
+    assert uncertainty.flatten().tolist() == pytest.approx([-0.9 * log(0.9) - 0.1 * log(0.1), log(2)])
+    # With three classes too, a tie between two never passes.
+    gate = uncertainty < teaching.uncertainty_limit(0.999)
+    assert teaching.gated_squared_error(student, teacher, gate) == pytest.approx((0.09 + 0.09) / 3)
+    assert teaching.gated_squared_error(student, teacher, gate & False) == 0
+
+
+def test_the_least_certain_region_decides():
+    probabilities = torch.tensor([1.0, 0.5]).view(1, 2, 1, 1)
+    assert teaching.uncertainty(probabilities, regions=True).item() == pytest.approx(log(2))
+
+
+def test_schedules():
+    assert [teaching.ramp_up(p) for p in (0, 0.5, 1)] == pytest.approx([exp(-5), exp(-1.25), 1])
+    assert teaching.uncertainty_limit(0) == pytest.approx((0.75 + 0.25 * exp(-5)) * log(2))
+
+
+@both_dimensions
+def test_adversarial_losses_worked_out_from_the_formula(lead):
+    real, fake = (torch.tensor(values).logit().view(2, 1, *lead, 1) for values in ([0.8, 0.1], [0.3, 0.9]))
+    first = torch.tensor([True, False])
+    assert fooling_loss(fake, first) == pytest.approx(-log(0.3))
+    assert discriminator_loss(real, fake, first) == pytest.approx(-log(0.8) - log(0.7))
+    assert fooling_loss(fake, first & False) == 0
+
+
+def test_a_box_brings_its_labels_and_what_is_known_about_them():
+    known = torch.tensor([[True, False], [False, True]]).view(2, 2, 1, 1)
+    target = exclusive_target(torch.tensor([[1, 1], [2, 2]]).view(2, 1, 1, 2), None, known, None)
+    right = (slice(0, 1), slice(1, 2))
+    mixed = pasted_target(target, [Box(0, 1, right), Box(1, 0, right)])
+    assert mixed.probabilities.squeeze(2).tolist() == [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]
+    assert torch.equal(mixed.known, mixed.probabilities.bool())
+
+
+def test_intensity_changes_worked_out_from_the_formula():
+    image = torch.tensor([-1.0, 0, 1]).view(1, 1, 1, 3)
+    changed = changed_intensities(image, gamma=torch.tensor(2), gain=torch.tensor(2), noise=torch.tensor(0.5))
+    assert changed.flatten().tolist() == [-1.5, -0.5, 2.5]
+    assert clamped_noise(torch.tensor([-5.0, 1]), 0.1).tolist() == pytest.approx([-0.2, 0.1])

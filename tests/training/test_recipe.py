@@ -1,0 +1,129 @@
+import json
+import math
+
+import pytest
+
+from nnunet_ramp.errors import RampError
+from nnunet_ramp.recipe.adaptation import Situation, adapted
+from nnunet_ramp.recipe.overrides import overridden, parse_settings
+from nnunet_ramp.recipe.settings import DEFAULT, Recipe
+from nnunet_ramp.storage.configurations import configure
+from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.training.situation import named_for_a_side
+from tests.support import stock
+from tests.training.trainers import FLAT, short, trainer_for
+
+
+def with_settings(*settings, recipe=DEFAULT, fixed_for=None):
+    return overridden(recipe, json.loads(json.dumps(parse_settings(settings), allow_nan=False)), fixed_for=fixed_for)
+
+
+def test_a_setting_changes_itself_and_nothing_else():
+    recipe = with_settings("epochs=10", "vicinal.alpha=inf", "vicinal=on", "adversarial.weight=1e-2", "teacher=OFF")
+    assert (recipe.epochs, recipe.vicinal.alpha, recipe.adversarial.weight, recipe.teacher) == (
+        10,
+        math.inf,
+        0.01,
+        None,
+    )
+    assert recipe.vicinal.until == DEFAULT.vicinal.until
+    assert Recipe(**recipe.model_dump()) == recipe
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["epoch=3"], "Did you mean 'epochs'"),
+        (["vicinal.alhpa=3"], "Did you mean 'vicinal.alpha'"),
+        (["vincinal.alpha=3"], "Did you mean 'vicinal.alpha'"),
+        (["epochs"], "KEY=VALUE"),
+        (["epochs=0"], "epochs: .* greater"),
+        (["epochs=on"], "takes a number"),
+        (["epochs=1", "epochs=2"], "twice"),
+        (["vicinal.alpha=0,5"], "found '0,5'"),
+        (["vicinal.alpha=nan"], "vicinal.alpha"),
+        (["vicinal=3"], "takes on, off"),
+        (["vicinal=off", "vicinal.alpha=1"], "contradict"),
+        (["teacher.completion=off"], "teacher=off"),
+        (["teacher.completion.mixing.min_side=0.9"], "must not exceed"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises(RampError, match=message):
+        with_settings(*settings)
+
+
+@pytest.mark.parametrize("setting", ["vicinal=off", "adversarial=on", "teacher.consistency.passes=2"])
+def test_only_the_default_trainer_may_change_its_ingredients(setting):
+    with_settings(setting)
+    with pytest.raises(RampError, match="ingredients of Named are fixed"):
+        with_settings(setting, fixed_for="Named")
+
+
+@pytest.mark.parametrize(
+    ("situation", "vicinal", "teacher"),
+    [
+        (Situation(0, 9, 0, 3), True, True),
+        (Situation(9, 0, 0, 1), False, False),
+        (Situation(8, 0, 992, 1), False, True),
+        (Situation(0, 9, 0, 3, same_extent=False), False, True),
+        (Situation(0, 9, 0, 3, regions=True), False, True),
+        (Situation(0, 9, 0, 3, cascade=True), False, True),
+    ],
+)
+def test_the_default_adapts(situation, vicinal, teacher):
+    recipe, notes = adapted(with_settings("vicinal=on"), situation, (), "T")
+    assert (recipe.vicinal is not None, recipe.teacher is not None) == (vicinal, teacher)
+    assert any(note.startswith(f"Teacher: {'on' if teacher else 'off'}") for note in notes)
+
+
+def test_the_discriminator_gets_complete_targets_or_is_refused():
+    seven = Situation(0, 70, 0, 7)
+    recipe, _ = adapted(with_settings("vicinal=on", "adversarial=on", recipe=Recipe()), seven, ["vicinal"], "T")
+    assert recipe.vicinal.max_cases == 7
+    with pytest.raises(RampError, match="needs complete targets"):
+        adapted(with_settings("adversarial=on", recipe=Recipe()), seven, (), "T")
+
+
+@pytest.mark.parametrize("name", ["left_lung", "Lung_R", "kidneyLeft", "LV", "Parotid L", "rightkidney", "Femur_Lt"])
+def test_names_that_take_a_side(name):
+    assert named_for_a_side(name)
+
+
+@pytest.mark.parametrize("name", ["liver", "rectum", "vertebrae_L3", "cleft", "larynx", "bladder"])
+def test_names_that_take_no_side(name):
+    assert not named_for_a_side(name)
+
+
+def test_a_configuration_narrows_inherits_and_survives_planning(planned):
+    configure(FLAT, "small", small=True, settings=["epochs=7", "vicinal.alpha=2"])
+    configure(FLAT, "smaller", "small", settings=["vicinal.share=0.5"])
+    stock.plan_and_preprocess(FLAT)
+    trainer = trainer_for(FLAT, base="smaller")
+    assert (trainer.run.recipe.vicinal.alpha, trainer.run.recipe.vicinal.share) == (2, 0.5)
+    assert trainer.configuration_manager.network_arch_init_kwargs["features_per_stage"] == [8, 16, 32, 64]
+    assert trainer.configuration_manager.batch_size == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "message"),
+    [
+        ("a__b", "2d", "cannot name"),
+        ("../x", "2d", "cannot name"),
+        ("2d", "2d", "taken"),
+        ("x", "3d", "no configuration"),
+    ],
+)
+def test_a_bad_configuration_leaves_the_plans_alone(planned, name, base, message):
+    plans = Dataset.find(FLAT).preprocessed / "nnUNetPlans.json"
+    before = plans.read_bytes()
+    with pytest.raises(RampError, match=message):
+        configure(FLAT, name, base)
+    assert plans.read_bytes() == before
+
+
+def test_a_trained_configuration_cannot_be_changed(planned):
+    stock.train(FLAT, short(FLAT, "epochs=1", name="mine"), 0, "nnUNetTrainerRAMP_Marginal")
+    short(FLAT, "epochs=1", name="mine")
+    with pytest.raises(RampError, match="has trained models"):
+        short(FLAT, "epochs=2", name="mine")

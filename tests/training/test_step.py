@@ -1,0 +1,206 @@
+import pytest
+import torch
+from nnunetv2.run.run_training import get_trainer_from_args
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nnunet_ramp.adapter.base import RampTrainer
+from nnunet_ramp.adapter.trainers import nnUNetTrainerRAMP_Full
+from nnunet_ramp.ingredients.context import Hardware
+from nnunet_ramp.ingredients.teacher import MeanTeacher
+from nnunet_ramp.recipe.overrides import flattened
+from nnunet_ramp.training import step
+from nnunet_ramp.training.batch import unpacked
+from tests.training.trainers import FLAT, FULL, SOLID, SUFFIXES, started, stepped, weights_of
+
+EVERYTHING = ["adversarial=on", "teacher.consistency.contour=on", "teacher.consistency.passes=2"]
+
+
+def test_with_everything_off_a_step_is_stock_nnunets(planned):
+    ours = started(FULL)
+    stock = get_trainer_from_args(str(FULL), ours.configuration_name, "all", device=torch.device("cpu"))
+    stock.initialize()
+    stock.network.load_state_dict(ours.network.state_dict())
+    for _ in range(3):
+        batch = next(ours.dataloader_train)
+        target = [
+            torch.nn.functional.interpolate(batch["labels"].float(), scale_factor=scale, mode="nearest-exact")
+            for scale in stock._get_deep_supervision_scales()
+        ]
+        expected = stock.train_step({"data": batch["data"], "target": target})["loss"]
+        assert ours.train_step(batch)["loss"].item() == pytest.approx(expected, abs=1e-5)
+    for mine, theirs in zip(ours.network.parameters(), stock.network.parameters(), strict=True):
+        assert torch.allclose(mine, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("dataset", [FLAT, SOLID])
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_every_trainer_moves_all_its_networks_and_measures_all_its_terms(planned, dataset, suffix):
+    trainer = started(dataset, suffix)
+    before = weights_of(trainer)
+    last = stepped(trainer)[-1]
+    assert set(last) == {"loss", *trainer.kit.measured}
+    assert all(value.isfinite() for name, value in last.items() if not name.endswith("_gate"))
+    for name, weights in weights_of(trainer).items():
+        assert not torch.equal(weights, before[name]), name
+
+
+@pytest.mark.parametrize("moving", ["student", "noise", "discriminator"])
+def test_each_optimiser_moves_only_its_own_network(planned, moving):
+    trainer = started(FLAT, "_Full", "teacher.completion.start=0")
+    optimisers = {"student": trainer.optimizer} | {
+        n: trainer.kit.saved[n].optimizer for n in ("noise", "discriminator")
+    }
+    for name, optimiser in optimisers.items():
+        optimiser.param_groups[0]["lr"] *= name == moving
+    before = weights_of(trainer)
+    stepped(trainer, 2)
+    after = weights_of(trainer)
+    assert [name for name in optimisers if not torch.equal(before[name], after[name])] == [moving]
+    assert all(weights.grad is None for part in trainer.kit.saved.values() for weights in part.network.parameters())
+
+
+def test_the_teacher_is_the_running_mean_until_its_decay_is_reached():
+    student = torch.nn.Linear(1, 1, bias=False)
+    teacher = MeanTeacher(torch.nn.Linear(1, 1, bias=False), 0.6, Hardware(torch.device("cpu")))
+    seen = []
+    for number, value in enumerate([4.0, 2.0, 8.0]):
+        student.weight.data.fill_(value)
+        teacher.follow(student, number)
+        seen.append(teacher.network.weight.item())
+    assert seen == pytest.approx([4, 3, 0.6 * 3 + 0.4 * 8])
+
+
+CHANGES = {
+    "seed": 1,
+    "mirroring": "on",
+    "epochs": 3,
+    "steps_per_epoch": 3,
+    "vicinal.alpha": "inf",
+    "vicinal.share": 1,
+    "vicinal.until": 1,
+    "vicinal.max_cases": 2,
+    "vicinal.epsilon": 0.5,
+    "adversarial.weight": 1,
+    "adversarial.learning_rate": 0.1,
+    "teacher.decay": 0.1,
+    "teacher.labelled_share": 0.8,
+    "teacher.completion.start": 0,
+    "teacher.completion.confidence": 0.99,
+    "teacher.completion.weight": 2,
+    "teacher.completion.marginal_weight": 2,
+    "teacher.completion.mixing.share": 0.1,
+    "teacher.completion.mixing.min_side": 0.1,
+    "teacher.completion.mixing.max_side": 1,
+    "teacher.completion.view.min_gamma": 0.2,
+    "teacher.completion.view.max_gamma": 3,
+    "teacher.completion.view.gain": 0.9,
+    "teacher.completion.view.noise": 1,
+    "teacher.consistency.passes": 1,
+    "teacher.consistency.weight": 5,
+    "teacher.consistency.dropout": 0.1,
+    "teacher.consistency.contour.scale": 2,
+    "teacher.consistency.contour.learning_rate": 0.1,
+}
+
+
+def test_every_setting_changes_the_result(planned):
+    def result(*settings):
+        trainer = started(FLAT, "", *settings)
+        stepped(trainer)
+        return torch.cat(list(weights_of(trainer).values()))
+
+    # Weak labels and the number of validation steps have tests of their own.
+    elsewhere = {"vicinal.weak_labels", "validation_steps", "teacher.consistency.noise"}
+    assert {key for key, _ in flattened(nnUNetTrainerRAMP_Full.recipe.model_dump())} == {*CHANGES, *elsewhere}
+    unchanged = result(*EVERYTHING)
+    assert torch.equal(unchanged, result(*EVERYTHING))
+    assert [
+        key for key, value in CHANGES.items() if torch.equal(unchanged, result(*EVERYTHING, f"{key}={value}"))
+    ] == []
+    assert not torch.equal(result("teacher.consistency.noise=0.1"), result("teacher.consistency.noise=1"))
+
+
+def test_contour_noise_reaches_only_the_open_samples_and_those_are_not_supervised(planned):
+    trainer = started(FLAT, "_ContourNoise")
+    batch = unpacked(next(trainer.dataloader_train), trainer.run.scheme, trainer.device)
+    seen = {}
+    trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
+
+    def loss(outputs, target):
+        seen["known"] = target.known.flatten(1).any(1)
+        return trainer.loss(outputs, target)
+
+    step.train_step(
+        step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()
+    )
+    noise = (seen["images"] - batch.images).abs().flatten(1).amax(1)
+    assert (noise > 0).tolist() == (~seen["known"]).tolist() == [True] * 3 + [False] * 3
+    assert noise.max() <= 0.6
+
+
+@pytest.mark.parametrize(("dataset", "precision"), [(FLAT, torch.float16), (SOLID, torch.bfloat16)])
+def test_autocast_with_a_gradient_scaler(planned, monkeypatch, dataset, precision):
+    exact = stepped(started(dataset, "_Full", "teacher.completion.start=0"), 1)[0]
+    monkeypatch.setattr(RampTrainer, "_hardware", lambda self: Hardware(self.device, precision))
+    trainer = started(dataset, "_Full", "teacher.completion.start=0")
+    trainer.grad_scaler = torch.amp.GradScaler("cpu", init_scale=256)
+    trainer.network.register_forward_hook(lambda _, __, outputs: types.add(outputs[0].dtype))
+    types, before = set(), weights_of(trainer)
+    first = stepped(trainer, 3)[0]
+    assert types == {precision}
+    assert all(value.dtype == torch.float32 for value in first.values())
+    assert first["loss"].item() == pytest.approx(exact["loss"].item(), abs=0.05)
+    assert all(after.isfinite().all() and not after.equal(before[name]) for name, after in weights_of(trainer).items())
+
+
+def test_compiled_networks_train_as_the_plain_ones_do(planned, monkeypatch):
+    """Traced with both passes, but without generating C++, which takes minutes."""
+    settings = ("_Full", "teacher.completion.start=0", "teacher.consistency.passes=2")
+    plain = stepped(started(FLAT, *settings), 2)
+    compile_graphs = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model: compile_graphs(model, backend="aot_eager"))
+    monkeypatch.setattr(RampTrainer, "_do_i_compile", lambda self: True)
+    trainer = started(FLAT, *settings)
+    assert hasattr(trainer.network, "_orig_mod")
+    for compiled, expected in zip(stepped(trainer, 2), plain, strict=True):
+        assert {k: v.item() for k, v in compiled.items()} == pytest.approx(
+            {k: v.item() for k, v in expected.items()}, abs=2e-3
+        )
+
+
+def test_a_step_reads_no_value_back_to_the_host(planned):
+    """On a GPU, these operations wait for all queued work."""
+    waits = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            name = operation.__name__.partition(".")[0]
+            if name in ("_local_scalar_dense", "nonzero", "masked_select", "index", "equal", "_unique2"):
+                waits.append(name)
+            return operation(*arguments, **(options or {}))
+
+    trainer = started(FLAT, "_Full", "teacher.completion.start=0")
+    for name in ("noise", "discriminator"):
+        trainer.kit.saved[name].optimizer.param_groups[0]["fused"] = True  # As on a GPU.
+    batch = next(trainer.dataloader_train)
+    with Watch():
+        trainer.train_step(batch)
+        assert waits == []
+        torch.ones(1).item()
+    assert waits == ["_local_scalar_dense"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dataset", [FLAT, SOLID])
+@pytest.mark.parametrize("suffix", ["", "_Full"])
+def test_on_a_gpu_under_float16_and_compile(planned, dataset, suffix):
+    trainer = started(dataset, suffix, "steps_per_epoch=10", device="cuda")
+    before = weights_of(trainer)
+    assert stepped(trainer, 20)[-1]["loss"].isfinite()
+    assert all(after.isfinite().all() and not after.equal(before[name]) for name, after in weights_of(trainer).items())
+    path = f"{trainer.output_folder}/checkpoint_latest.pth"
+    trainer.save_checkpoint(path)
+    resumed = started(dataset, suffix, "steps_per_epoch=10", device="cuda")
+    resumed.load_checkpoint(path)
+    assert all(weights.equal(weights_of(trainer)[name]) for name, weights in weights_of(resumed).items())
+    assert stepped(resumed, 1)[0]["loss"].isfinite()
