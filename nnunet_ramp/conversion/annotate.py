@@ -29,7 +29,7 @@ from nnunet_ramp.conversion.storing import digest_of
 from nnunet_ramp.errors import RampError, some_of, suggestion
 from nnunet_ramp.storage.atomic import write_json
 from nnunet_ramp.storage.cases import nnunet_reader
-from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, root
+from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, Dataset, root
 from nnunet_ramp.storage.intensity import (
     QUARTILES_KEY,
     CaseIntensity,
@@ -132,6 +132,8 @@ def annotate(
     splits = splits_within(new, groups)
     if groups:
         notes.append("Cases that the earlier splits kept together stay together. Pass --patient for new folds")
+    if os.environ.get(RESULTS) and any(found.results.glob("*/fold_[0-9]*")):
+        notes.append("Folds that are already trained followed the earlier splits. Train them again before scoring")
     facts = {case: content.facts for case, content in contents.items()}
     if (
         len({own.orientation for own in facts.values()}) > 1

@@ -42,6 +42,8 @@ class Case:
     spacing: tuple[float, float] | None = None
     model_labelled: tuple[str, ...] = ()
     ignore: int | None = None
+    subsource: str | None = None
+    """Its source within an nnU-Net dataset that has several."""
 
 
 def pair_channels(matches: Sequence[Sequence[Match]], faults: Faults) -> dict[Match, tuple[Path, ...]]:
@@ -91,6 +93,13 @@ def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes
     strays: list[Path] = []
     images = pair_channels([_series_only(found[pattern, None], strays) for pattern in source.images], faults)
     paired = {key: _by_case(found[key], list(images), faults, strays) for key in wanted[len(source.images) :]}
+    faults += [
+        f"No file of '{pattern}' pairs with an image of source {name}: it has the cases "
+        f"{some_of((own.case for own in found[pattern, structure]), 3)}, and the images "
+        f"{some_of((own.case for own in images), 3)}. Mend the patterns."
+        for (pattern, structure), own_pairs in paired.items()
+        if images and found[pattern, structure] and not own_pairs and "{structure}" not in pattern
+    ]
     cases = []
     for (match, paths), given in zip(images.items(), given_names(images), strict=True):
         files = {own: tuple(paired[pattern, own].get(match) for pattern in masks[own]) for own in masks}

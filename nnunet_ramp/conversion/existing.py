@@ -63,7 +63,8 @@ class RawDataset:
 
     def fold_groups(self) -> dict[str, str]:
         folders = [self.folder, *([root(PREPROCESSED) / self.folder.name] if os.environ.get(PREPROCESSED) else [])]
-        return own_fold_groups([folder / SPLITS_FILE for folder in folders[::-1]], self.files, self.table)
+        files = filter(Path.is_file, (folder / SPLITS_FILE for folder in reversed(folders)))
+        return next(filter(None, (own_fold_groups(path, self.files, self.table) for path in files)), {})
 
     def file_presence(self, case: str) -> dict[str, Weak]:
         """The case's weak labels, with ranges along the file's axes, not those of nnU-Net's reader."""
@@ -91,6 +92,7 @@ def existing_cases(name: str, raw: RawDataset, config: Sources, faults: Faults, 
         )
     patients = patients_by_pattern(source.patient, raw.files) if source.patient else {}
     groups = {} if patients else raw.fold_groups()
+    subsources = {record.source for record in raw.table.cases.values()} if raw.table else set()
     cases = []
     for given, files in raw.files.items():
         case = Case(file_name(f"{name}_{given}"), name, given, files.images, labels=files.label)
@@ -105,6 +107,7 @@ def existing_cases(name: str, raw: RawDataset, config: Sources, faults: Faults, 
         case.needed = {own: _needed(own, parts, raw, config) for own in parts}
         case.empty = {own: source.meaning_of_empty(own) for own in parts}
         if raw.table is not None:
+            case.subsource = raw.table.cases[given].source if len(subsources) > 1 else None
             with faults.gathering():
                 _inherit(case, raw.table.cases[given], raw.file_presence(given), parts)
         cases.append(case)

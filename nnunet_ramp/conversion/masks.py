@@ -23,7 +23,7 @@ def bounding_box(voxels: NDArray[Any]) -> tuple[slice, ...] | None:
     slices = np.flatnonzero([plane.any() for plane in voxels])
     if not len(slices):
         return None
-    shadow = voxels[slices[0] : slices[-1] + 1].any(axis=0)
+    shadow: Any = voxels[slices[0] : slices[-1] + 1].any(axis=0)
     used = (slices, np.flatnonzero(shadow.any(axis=1)), np.flatnonzero(shadow.any(axis=0)))
     return tuple(slice(int(indices[0]), int(indices[-1]) + 1) for indices in used)
 

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 
-ENDING = re.compile(r"(\.seg)?\.(nii(\.gz)?|nrrd|nhdr|mh[ad]|gipl|png|tiff?|gif|bmp|jpe?g|dcm|ima)$", re.IGNORECASE)
+ENDINGS = r"\.(?:nii(?:\.gz)?|nrrd|nhdr|mh[ad]|gipl|png|tiff?|gif|bmp|jpe?g|dcm|ima)"
+ENDING = re.compile(rf"(\.seg)?{ENDINGS}$", re.IGNORECASE)
 
 
 def plain(name: str) -> str:

@@ -42,14 +42,10 @@ def patients_by_pattern(pattern: str, cases: Iterable[str]) -> dict[str, str]:
     return {case: match["patient"] for case, match in matches.items() if match}
 
 
-def own_fold_groups(files: Iterable[Path], cases: Iterable[str], table: AnnotationTable | None) -> dict[str, str]:
+def own_fold_groups(path: Path, cases: Iterable[str], table: AnnotationTable | None) -> dict[str, str]:
     """Cases that the user's own splits never part, for they may be one patient's. Empty if nobody chose the splits."""
-    path = next((path for path in files if path.is_file()), None)
-    if path is None:
-        return {}
     from nnunetv2.utilities.crossval_split import generate_crossval_split
 
-    cases = sorted(cases)
     try:
         splits = [{side: sorted(split[side]) for side in ("train", "val")} for split in read_json(path)]
     except (KeyError, TypeError):

@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from nnunet_ramp.conversion.names import ENDING, is_clutter
+from nnunet_ramp.conversion.names import ENDING, ENDINGS, is_clutter
 from nnunet_ramp.errors import RampError
 
 # The patient takes the shortest text that fits: too short a one merges patients, but too long a one splits them.
@@ -24,7 +24,7 @@ class Match:
 def expression(pattern: str, structure: str | None = None) -> re.Pattern[str]:
     """What the pattern matches. The ending's letter case does not matter, nor how the structure's name is spelt."""
     pattern = unicodedata.normalize("NFC", pattern)
-    ending = found[0] if (found := ENDING.search(pattern)) else ""
+    ending = found[0] if (found := ENDING.search(pattern)) else ".*" if pattern.endswith(".*") else ""
     parts, seen = [], set()
     for part in _FIELD.split(pattern.removesuffix(ending)):
         if part == "{structure}" and structure is not None:
@@ -36,7 +36,8 @@ def expression(pattern: str, structure: str | None = None) -> re.Pattern[str]:
             raise RampError(f"The pattern '{pattern}' has {part}. It may have {{case}}, {{patient}} and *.")
         else:
             parts.append(re.escape(part))
-    return re.compile(f"{''.join(parts)}(?i:{re.escape(ending)})")
+    any_ending = rf"(?<!\.seg)(?:\.seg)?{ENDINGS}"
+    return re.compile(f"{''.join(parts)}(?i:{any_ending if ending == '.*' else re.escape(ending)})")
 
 
 class Finder:

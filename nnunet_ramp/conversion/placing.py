@@ -130,7 +130,7 @@ def _by_position(patch: Patch, grid: Grid, image: Grid, notes: set[str]) -> Patc
     return placed
 
 
-def _share_outside(voxels: NDArray[np.bool_], to_image: NDArray[np.float64], shape: Sequence[int]) -> float:
+def _share_outside(voxels: NDArray[np.bool_], to_image: NDArray[Any], shape: Sequence[int]) -> float:
     outside = 0
     for index, plane in enumerate(voxels):
         centres = np.argwhere(plane) @ to_image[:3, 1:3].T + to_image[:3, 0] * index + to_image[:3, 3]

@@ -94,11 +94,11 @@ def prepare(
 def new_folder(output: Path) -> Iterator[Path]:
     """Yield a hidden folder that takes the place of `output` once the block has succeeded."""
     output = output.resolve()
-    staging = output.with_name(f".unfinished-{uuid.uuid4().hex[:8]}")
+    staging = (output if output.exists() else output.parent) / f".unfinished-{uuid.uuid4().hex[:8]}"
     staging.mkdir(parents=True)
     try:
         yield staging
-        if not output.exists():
+        if staging.parent != output:
             staging.rename(output)
             return
         # The folder itself stays, as it may be a mount point or a shell's working directory.

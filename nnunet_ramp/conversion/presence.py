@@ -71,8 +71,9 @@ def read_presence(
                         own[name] = cell
                     elif cell not in (None, own[name]):
                         raise RampError(f"{path}, row {number} contradicts an earlier row on {name} in {matches[0]}.")
-    if strangers and len(strangers) == len(body):
-        faults.append(f"No row of {path} names a case: it has {some_of(strangers, 3)}, not {some_of(cases, 3)}.")
+    if len(strangers) == len(body):
+        found = some_of(strangers, 3) or "nothing"
+        faults.append(f"No row of {path} names a case such as {some_of(cases, 3)}. It has {found}.")
     elif strangers:
         notes.append(f"Rows of {path.name} that name no case, left out: {some_of(strangers, 20)}")
     return cells

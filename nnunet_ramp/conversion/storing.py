@@ -78,11 +78,11 @@ class Store:
                 if (drawn := files.draw(name)) is None:
                     continue
                 patch, whole = drawn
-                outlines[name] = Outline(patch and patch.box, whole)
+                outlines[name] = Outline(patch.box if patch else None, whole)
                 if patch and outlines[name].meaning(case.weak.get(name), case.empty.get(name)) != "unknown":
                     with blaming(next(filter(None, (*case.masks.get(name, ()), case.labels)))):
                         canvas.paint(name, scaled(patch))
-        if case.ignore is not None and (patch := files.draw_values([case.ignore])):
+        if case.ignore and self.scheme.ignore and (patch := files.draw_values([case.ignore])):
             with blaming(case.labels or case.images[0]):
                 patch = scaled(patch)
             canvas.labels[patch.box][patch.voxels] = self.scheme.ignore
@@ -90,7 +90,7 @@ class Store:
         known, outcome.ambiguous = weigh(case.name, self.scheme, outlines, case.weak, case.empty, outcome.faults)
         spacing = (case.spacing or pixel_spacing(header.grid)) if header.grid.is_2d else None
         outcome.record = CaseRecord(
-            source=case.source,
+            source=f"{case.source}_{case.subsource}" if case.subsource else case.source,
             model_labelled=tuple(name for name in case.model_labelled if name in known["annotated"]),
             spacing=spacing and (np.multiply(spacing, shape[1:]) / canvas.labels.shape[1:]).round(8).tolist(),
             **known,

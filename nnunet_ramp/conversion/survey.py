@@ -47,7 +47,7 @@ def survey_sources(config: Sources, folder: Path, workers: int | None) -> Survey
             else:
                 raw = RawDataset.find(source.nnunet, beside=folder)
                 cases += existing_cases(name, raw, config, faults, notes)
-                sizes.add(raw.table and raw.table.reading.size)
+                sizes.add(raw.table.reading.size if raw.table else None)
     check_unique(((case.name, case.images[0]) for case in cases), faults)
     if clashing := [case.images[0] for case in cases if case.name.endswith("_seg")]:
         faults.append(

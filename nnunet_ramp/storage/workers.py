@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TypeVar
 
 from joblib import Parallel, cpu_count, delayed
 from tqdm import tqdm
+
+from nnunet_ramp.errors import RampError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,4 +45,7 @@ def map_cases(
             running = Parallel(count, return_as="generator")(delayed(work)(item) for item in items)
             stack.callback(running.close)
             results = running
-        return list(tqdm(results, title, len(items), unit="case", delay=1, mininterval=1))
+        try:
+            return list(tqdm(results, title, len(items), unit="case", delay=1, mininterval=1))
+        except (BrokenExecutor, MemoryError):
+            raise RampError("A worker ran out of memory, or was killed. Try again with --workers 1.") from None

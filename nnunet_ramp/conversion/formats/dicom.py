@@ -17,6 +17,9 @@ from nnunet_ramp.conversion.grid import UPRIGHT, Grid, Header, Raster, affine_fr
 from nnunet_ramp.conversion.names import is_clutter
 from nnunet_ramp.errors import RampError
 
+# pydicom's warnings about harmless deviations quote the values, identifiers among them.
+pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
+
 _NOT_SCANS = ("SEG", "RTSTRUCT", "RTDOSE", "RTPLAN", "SR", "PR", "KO", "REG")
 
 
@@ -151,7 +154,8 @@ def _candidates(folder: Path) -> list[Path]:
     ]
     found = {file for file in files if is_dicom(file)}
     endings = {file.suffix.lower() for file in found} | {".dcm"}
-    return [file for file in files if file in found or (file.suffix.lower() in endings and file.stat().st_size < 132)]
+    named_alike = {file for file in files if file.suffix.lower() in endings or file.suffix[1:].isdecimal()}
+    return [file for file in files if file in found or (file in named_alike and file.stat().st_size < 132)]
 
 
 def _read_series(path: Path) -> tuple[Header, list[Frame]]:
@@ -190,7 +194,7 @@ def _read_series(path: Path) -> tuple[Header, list[Frame]]:
         _dtype(example, frames),
         patient=str(example.get("PatientID") or "").strip() or None,
         frame=example.get("FrameOfReferenceUID"),
-        slice_order=tuple(sorted(range(len(frames)), key=numbers.__getitem__)) if ordered else (),  # type: ignore[arg-type]
+        slice_order=tuple(sorted(range(len(frames)), key=numbers.__getitem__)) if ordered else (),
     ), frames
 
 

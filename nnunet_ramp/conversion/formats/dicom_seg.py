@@ -22,8 +22,13 @@ class Segmentation:
         self.names = [str(segment.get("SegmentLabel") or "") for segment in segments]
 
     @cached_property
-    def _frames(self) -> list[Frame]:
-        return frames_of(self._path, self._content)
+    def _frames(self) -> dict[int | None, list[Frame]]:
+        """By segment number. A label map's frames belong to all segments, and have none."""
+        frames: dict[int | None, list[Frame]] = {}
+        for frame in frames_of(self._path, self._content):
+            number = frame_value(self._content, frame.index, "SegmentIdentificationSequence", "ReferencedSegmentNumber")
+            frames.setdefault(None if self._content.SegmentationType == "LABELMAP" else int(number), []).append(frame)
+        return frames
 
     @cached_property
     def _with_pixels(self) -> Any:
@@ -32,12 +37,7 @@ class Segmentation:
     def draw(self, index: int, image: Header) -> Raster | None:
         content, number = self._content, self._numbers[index]
         check_frame(content.get("FrameOfReferenceUID"), image)
-        frames = [
-            frame
-            for frame in self._frames
-            if content.SegmentationType == "LABELMAP"
-            or frame_value(content, frame.index, "SegmentIdentificationSequence", "ReferencedSegmentNumber") == number
-        ]
+        frames = self._frames.get(None) or self._frames.get(number)
         if not frames:
             return None
         grid, slots = self._grid(frames, image.grid)

@@ -63,7 +63,7 @@ def _open(path: Path) -> Image.Image:
     return picture
 
 
-def _only_page(file: tifffile.TiffFile) -> Any:
+def _only_page(file: Any) -> Any:
     page = file.pages.first
     if len(file.series[0].shape) > len(page.shape) or sum(not other.keyframe.is_reduced for other in file.pages) > 1:
         raise RampError("holds several pages, and TIFF gives a volume no place in space. Save it as NIfTI or NRRD.")
