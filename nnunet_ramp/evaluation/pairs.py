@@ -91,6 +91,8 @@ def find_references(
     else:
         files, table = label_files(folder, dataset_json["file_ending"]), _table_beside(folder.resolve(), dataset_json)
         where = f"in {folder}. Expected a {dataset_json['file_ending']} file of the same name for each"
+    if table is not None and missing is not None:
+        raise RampError("The annotation table says what these labels are annotated for. Leave out --missing.")
     if unpaired := [case for case in predictions.files if case not in files]:
         raise RampError(f"The predictions of {some_of(unpaired)} have no reference {where}.")
     known = own_table.cases if own_table else {}

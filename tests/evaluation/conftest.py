@@ -40,6 +40,8 @@ def cascade_once(tmp_path_factory):
         spacing = (2.0, 1.0, 1.0)
         raw = write_dataset(1, [*ONE_EACH[:6], ()], (8, 24, 24), spacing=spacing)
         as_regions(raw, ignore=True, spacing=spacing)
+        reader = {"overwrite_image_reader_writer": "SimpleITKIOWithReorient"}
+        edit_json(raw / "dataset.json", lambda content: content.update(reader))
         plan_and_preprocess(1, ("3d_fullres",))
         edit_json(Dataset.find(1).preprocessed / "nnUNetPlans.json", add_cascade)
         with serial_pools():
@@ -64,5 +66,5 @@ def trained(trained_once, tmp_path):
 
 @pytest.fixture
 def cascade(cascade_once, tmp_path):
-    """3D, with regions and the ignore label: `coarse`, and fold 0 of `coarse_cascade`. No case is complete."""
+    """3D and reoriented, with regions and the ignore label: `coarse`, and fold 0 of `coarse_cascade`."""
     yield from _copy_of(cascade_once, tmp_path)

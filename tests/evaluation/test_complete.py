@@ -170,7 +170,8 @@ def test_a_cascade_with_regions_and_the_ignore_label(cascade, tmp_path):
     predictor = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(str(second.folder), [0])
     scan = [[str(cascade.raw / "imagesTr/case_006_0000.nii.gz")]]
-    (expected,) = predictor.predict_from_files_sequential(scan, None, False, True, str(tmp_path / "first"))
+    predictor.predict_from_files_sequential(scan, str(tmp_path), False, True, str(tmp_path / "first"))
+    expected = maps_in(tmp_path)["case_006"]
     assert expected[..., 8:].any()
     assert np.array_equal(new["case_006"][..., 8:], expected[..., 8:])
     assert sitk.ReadImage(completion.dataset.raw / "labelsTr/case_006.nii.gz").GetSpacing() == (1, 1, 2)

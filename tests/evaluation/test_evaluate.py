@@ -67,6 +67,24 @@ def test_each_case_equals_medpy_on_its_files(workspace, tmp_path, voxels):
     assert found.sources["bar"]["bar"].asd.mean == pytest.approx(np.mean(bars))
 
 
+@pytest.mark.real_data
+def test_real_atria_equal_medpy(workspace, real_data, tmp_path):
+    raw = write_dataset(1, [()], VOLUME)
+    for folder in ("references", "predictions"):
+        (tmp_path / folder).mkdir()
+    for path in sorted((real_data / "atrium/labels").iterdir())[:3]:
+        atrium = sitk.Cast(sitk.ReadImage(path) > 0, sitk.sitkUInt8)
+        sitk.WriteImage(atrium, tmp_path / "references" / path.name)
+        sitk.WriteImage(sitk.BinaryMorphologicalOpening(atrium, (4, 4, 4)), tmp_path / "predictions" / path.name)
+    found = evaluate(raw.name, tmp_path / "predictions", references=tmp_path / "references", missing="unknown")
+    assert len(found.scores) == 3
+    for score in found.scores:
+        masks = [read(files[score.case]) for files in (found.predictions, found.references)]
+        spacing = sitk.ReadImage(found.references[score.case]).GetSpacing()[::-1]
+        assert 0 < score.value("hd95") == pytest.approx(binary.hd95(*masks, spacing))
+        assert 0 < score.value("asd") == pytest.approx(binary.asd(*masks, spacing))
+
+
 def test_pictures_are_in_mm_only_where_the_spacing_is_known(raw, tmp_path):
     predictions = rewrite(raw / "labelsFull", shifted, tmp_path / "out")
     in_pixels = evaluate(1, predictions)
@@ -147,6 +165,8 @@ def test_other_references_score_every_structure_and_gaps_must_be_explained(raw, 
         evaluate(1, raw / "labelsFull", references=partial)
     assert evaluate(1, raw / "labelsFull", references=partial, missing="unknown").overall.dice.mean == 1
     assert evaluate(1, raw / "labelsFull", references=partial, missing="absent").overall.spurious == 18
+    with pytest.raises(RampError, match="Leave out --missing"):
+        evaluate(1, raw / "labelsFull", missing="absent")
 
 
 def test_a_test_case_without_prediction_stops(raw, tmp_path):
@@ -158,11 +178,8 @@ def test_a_test_case_without_prediction_stops(raw, tmp_path):
     assert evaluate(1, raw / "labelsFull", references=references, subset=True).overall.cases == 9
 
 
-def mirror_header(path):
-    image = sitk.ReadImage(path)
-    sitk.WriteImage(sitk.Flip(image, (True, False, False)), path)
-    image = sitk.ReadImage(path)
-    assert image.GetDirection()[0] == -1
+def store_flipped(path):
+    sitk.WriteImage(sitk.Flip(sitk.ReadImage(path), (True, False, False)), path)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +189,7 @@ def mirror_header(path):
         (lambda path: write_image(path, (read(path) > 0).astype(np.uint8) * 255), "values 255"),
         (lambda path: write_image(path, read(path) / np.float32(2)), "values 0.5, 1.5"),
         (lambda path: write_image(path, read(path), (2, 1, 1)), "origin, spacing or direction"),
-        (mirror_header, "origin, spacing or direction"),
+        (store_flipped, "origin, spacing or direction"),
         (lambda path: path.write_bytes(path.read_bytes()[:40]), "Cannot read .*case_000"),
         (lambda path: path.rename(path.with_name("new.nii.gz")), "new have no reference.*--references"),
         (lambda path: shutil.rmtree(path.parent), "no folder"),
