@@ -3,10 +3,8 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-import sysconfig
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,11 +15,11 @@ from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.folders import ROOTS
 
 _SETTINGS = {
-    # The scans are so small that starting a worker, or compiling the network, takes longer than it saves.
+    # The scans are so small that starting a worker or a thread, or compiling the network, takes longer than it saves.
     "nnUNet_def_n_proc": "1",
     "nnUNet_compile": "false",
-    # On a CPU, nnU-Net starts a thread per core. Left to spin, those of two trainings would starve each other.
-    "OMP_WAIT_POLICY": "PASSIVE",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
 }
 
@@ -63,7 +61,7 @@ class Commands:
         log = self._folder / "logs" / f"{self._count:02d}_{name}.txt"
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [_installed(name), *arguments],
+                [sys.executable, "-m", "nnunet_ramp.demo.launcher", name, *arguments],
                 cwd=self._folder,
                 env=self.environment | variables,
                 stdin=subprocess.DEVNULL,
@@ -73,10 +71,3 @@ class Commands:
         stack.callback(process.wait)
         stack.callback(process.terminate)
         return process, log
-
-
-def _installed(name: str) -> str:
-    """This environment's own command comes first, since it need not be activated."""
-    if command := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):
-        return command
-    raise RampError(f"The command {name} is neither beside {sys.executable} nor on PATH. Install nnunet-ramp with pip.")

@@ -48,7 +48,7 @@ def run_demo(folder: Path | str = "demo", *, epochs: int = 5) -> Demo:
     if epochs not in STOCK_TRAINERS:
         choices = ", ".join(map(str, STOCK_TRAINERS))
         raise RampError(f"Stock nnU-Net has no trainer for {epochs} epochs. Choose one of {choices}.")
-    work = _new_run(Path(folder).absolute())
+    work = new_run(Path(folder).absolute())
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -83,7 +83,7 @@ def run_demo(folder: Path | str = "demo", *, epochs: int = 5) -> Demo:
     return Demo(work, dice, work / "comparison.png", work / "report.html")
 
 
-def _new_run(folder: Path) -> Path:
+def new_run(folder: Path) -> Path:
     if folder.exists() and not folder.is_dir():
         raise RampError(f"{folder} is a file. Name a folder for the demo to work in.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from nnunet_ramp.evaluation.scores import CaseScore, Evaluation
 from nnunet_ramp.report.dropouts import Finding
@@ -49,12 +50,14 @@ def example(run: Run, score: CaseScore, is_best: bool) -> Example:
     wrong = (truth != scans.mask(predicted, score.structure)) & ~ignored
     plane = fullest_plane(grid, truth if is_best or not wrong.any() else wrong)
     cut, annotated = plane.cut, scans.table.cases[score.case].scored
+    draw = partial(slice_picture, plane=plane, image=cut(image), focus=cut(truth | (predicted > 0)))
+    caption = "Annotation" if cut(truth).any() else f"Annotation: no {score.structure} here"
     pictures = [
-        slice_picture("Annotation", plane, cut(image), outlines(scheme, cut(labels), annotated), ignored=cut(ignored)),
-        slice_picture("Model", plane, cut(image), outlines(scheme, cut(predicted)), dashed=cut(truth)),
+        draw(caption, masks=outlines(scheme, cut(labels), annotated), ignored=cut(ignored)),
+        draw("Model", masks=outlines(scheme, cut(predicted)), dashed=cut(truth)),
     ]
     if (uncertainty := run.uncertainty(score.case)) is not None:
-        pictures.append(slice_picture("Uncertainty", plane, cut(image), heat=cut(uncertainty)))
+        pictures.append(draw("Uncertainty", heat=cut(uncertainty)))
     return Example(score, is_best, plane, len(image) > 1, pictures, uncertainty is not None)
 
 
@@ -63,7 +66,8 @@ def dropout_picture(run: Run, finding: Finding) -> Picture:
     scans = run.scans
     case = sorted(finding.sizes, key=finding.sizes.__getitem__)[(len(finding.sizes) - 1) // 2]
     (image, grid), predicted = scans.image(case), run.predicted_labels(case)
-    remainder = scans.mask(predicted, finding.structure)
-    plane = fullest_plane(grid, remainder if remainder.any() else predicted > 0)
+    # The fullest slice of a lost structure would flatter the model, so the others choose the slice.
+    own = scans.mask(predicted, finding.structure)
+    plane = fullest_plane(grid, own if finding.oversized else (predicted > 0) & ~own)
     caption = f"{case}: the model's outlines. Look for {finding.structure}."
     return slice_picture(caption, plane, plane.cut(image), outlines(scans.scheme, plane.cut(predicted)))

@@ -22,7 +22,7 @@ from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, read_json
 from nnunet_ramp.storage.splits import SPLITS_FILE, make_splits
 
 OVERLAYS_PER_SOURCE = 3
-RANGES = 12
+RANGES = 8
 MIXES = 3
 
 

@@ -10,7 +10,7 @@ from skimage.transform import resize
 
 from nnunet_ramp.recipe.settings import Vicinal
 from nnunet_ramp.report.pictures import Picture, outlines, slice_picture, structure_colours
-from nnunet_ramp.report.scans import Plane, Scans, fullest_plane
+from nnunet_ramp.report.scans import Plane, Scans
 
 _DEFAULTS = Vicinal()
 
@@ -57,7 +57,9 @@ def mix(scans: Scans, drawn: dict[str, list[str]], rng: np.random.Generator) -> 
         (image, grid), stored = scans.image(case), scans.labels(case)
         supplied = stored * scans.mask(stored, *structures)
         if first is None:
-            first = fullest_plane(grid, supplied > 0)
+            # The fullest slice often lies at one end of a structure, where the other cases have nothing to give.
+            held = np.argwhere(supplied)[:, grid.slice_axis]
+            first = Plane(grid, grid.slice_axis, int(np.median(held)) if held.size else 0)
             depth, shape = (first.index + 0.5) / image.shape[first.axis], first.cut(image).shape
         plane = Plane(grid, first.axis, int(depth * image.shape[first.axis]))
         normalised = (plane.cut(image) - image.mean()) / (image.std() or 1)

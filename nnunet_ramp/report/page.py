@@ -86,12 +86,15 @@ def write_report(
         current = [run for run in own or () if run.is_current()]
         runs += current
         if own is None or len(current) < len(own):
-            left_out[model.name] = "It, or a fold of it, was trained on other data than the dataset holds now."
+            left_out[model.name] = (
+                "It, or a fold of it, was trained on other data than the dataset holds now. Train it again."
+            )
         elif not own:
-            left_out[model.name] = "No fold has finished its validation."
+            remedies = [f"Run: {model.validation_command(fold)}" for fold in model.trained_folds()]
+            left_out[model.name] = f"No fold has finished its validation. {[*remedies, 'Train one to its end.'][0]}"
     if not runs:
         reasons = "\n".join(f"  {name}: {reason}" for name, reason in left_out.items())
-        raise RampError(f"There is no model to report on:\n{reasons}\nRun nnUNetv2_train to its end first.")
+        raise RampError(f"There is no model to report on:\n{reasons}")
     path = check_output(found.results / "report.html" if output is None else Path(output))
 
     usual = dropouts.usual_sizes(scans)

@@ -54,6 +54,7 @@ def draw_slice(
     ignored: NDArray[np.bool_] | None = None,
     heat: NDArray[Any] | None = None,
     window: tuple[float, float] | None = None,
+    focus: NDArray[np.bool_] | None = None,
 ) -> None:
     """Masks may hold probabilities: the tint follows them, and the outline lies at one half."""
     low, high = window or np.percentile(image, (0.5, 99.5))
@@ -69,8 +70,19 @@ def draw_slice(
         _outline(axes, dashed, colors="white", linewidths=1.3, linestyles="dashed")
     if heat is not None:
         _tint(axes, colormaps["autumn"](heat)[..., :3], 0.9 * heat.clip(0, 1), aspect)
-    axes.set(xlim=(-0.5, image.shape[1] - 0.5), ylim=(image.shape[0] - 0.5, -0.5))
+    (top, bottom), (left, right) = view_around(np.ones(image.shape, bool) if focus is None else focus)
+    axes.set(xlim=(left - 0.5, right - 0.5), ylim=(bottom - 0.5, top - 0.5))
     axes.set_axis_off()
+
+
+def view_around(focus: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Start and stop of the rows and of the columns to show: all of `focus`, and enough around it to find one's way."""
+    shape = np.array(focus.shape, float)
+    places = np.argwhere(focus if focus.any() else ~focus)
+    first, last = places.min(axis=0), places.max(axis=0) + 1
+    size = shape * np.clip(1.5 * ((last - first) / shape).max(), 0.4, 1)
+    start = np.clip((first + last - size) / 2, 0, shape - size)
+    return np.column_stack([start, start + size])
 
 
 def _tint(axes: Axes, rgb: Any, opacity: NDArray[Any], aspect: float) -> None:

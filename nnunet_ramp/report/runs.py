@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,11 @@ class Run:
         return np.asarray(manager.convert_probabilities_to_segmentation(probabilities))
 
     def _predict(self, model: Model, fold: Fold, checkpoint: str, case: str) -> tuple[NDArray[Any], NDArray[Any]]:
-        with contextlib.redirect_stdout(io.StringIO()):  # nnU-Net comments on every step.
+        # nnU-Net comments on every step, and imports libraries that warn of their own future.
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+        ):
             predictor = self._predictor(model, fold, checkpoint)
             earlier = None
             if len(stages := model.stages()) > 1:

@@ -13,9 +13,11 @@ from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.storage.cases import annotation_of, raw_cases
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.storage.intensity import QUARTILES_KEY
 from nnunet_ramp.storage.label_maps import LabelReader, Labels
 
 Item = TypeVar("Item")
+_CT_MARGIN = 200
 _SUPERIOR = 2
 _START_LETTERS = "RAS"
 """The patient's side at the left or top edge of a picture, for an edge along x, y or z."""
@@ -130,8 +132,10 @@ class Scans:
             raise RampError(f"Cannot read {' with '.join(paths)}: {str(error).strip()}") from None
 
     def image(self, case: str) -> tuple[NDArray[np.float32], Grid]:
-        """The first channel."""
+        """The first channel, for display. A CT is windowed around its structures, or soft tissue would look flat."""
         array, properties = self.channels(case)
+        if quartiles := list(self.dataset_json.get(QUARTILES_KEY, {}).get("0", {}).values()):
+            np.clip(array[0], np.min(quartiles) - _CT_MARGIN, np.max(quartiles) + _CT_MARGIN, out=array[0])
         return array[0], grid_of(properties)
 
     def label_map(self, path: Path) -> tuple[Labels, Grid]:

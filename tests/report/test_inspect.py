@@ -94,6 +94,15 @@ def test_slices_are_shown_as_a_radiologist_expects(reader, stored):
     assert (np.diff(coronal.cut(heights), axis=0) < 0).all()
 
 
+def test_ct_is_windowed_around_its_structures():
+    folder = write_dataset(1, ONE_EACH[:3], VOLUME)
+    rewrite(folder, "case_000", lambda image: sitk.Cast(image, sitk.sitkInt16) * 10 - 1200, ["imagesTr"])
+    quartiles = {"0": {"left_ball": [40, 80], "bar": [-20, 10]}}
+    edit_json(folder / "dataset.json", lambda content: content.update(ramp_ct_quartiles=quartiles))
+    image, _ = Scans(Dataset.find(1)).image("case_000")
+    assert (image.min(), image.max()) == (-220, 280)
+
+
 def test_both_ends_of_a_range_are_shown():
     folder = write_dataset(1, ONE_EACH[:3], VOLUME)
     ramp = np.arange(12, dtype=np.uint8)[:, None, None] * 20

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from nnunet_ramp import RampError, write_report
+from nnunet_ramp.report.pictures import view_around
 from nnunet_ramp.report.runs import runs_of, uncertainty
 from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.folders import Dataset
@@ -209,6 +210,15 @@ def test_uncertainty_comes_only_from_the_weights_that_made_the_prediction(model)
     assert only_run(model).uncertainty(case) is None
 
 
+def test_the_view_enlarges_a_small_structure_and_cuts_nothing_off():
+    focus = np.zeros((100, 200), bool)
+    assert view_around(focus).tolist() == [[0, 100], [0, 200]]
+    focus[2:4, 100:102] = True
+    assert view_around(focus).tolist() == [[0, 40], [61, 141]]
+    focus[90, 5] = True
+    assert view_around(focus).tolist() == [[0, 100], [0, 200]]
+
+
 def test_uncertainty_of_labels_and_of_regions():
     probabilities = np.array([[1, 0.5, 0.9], [0, 0.5, 0.1]])
     one_in_ten = -0.9 * math.log2(0.9) - 0.1 * math.log2(0.1)
@@ -237,6 +247,12 @@ def test_a_model_of_other_data_is_left_out(model):
         write_report(7, trainer="Other")
     edit_json(model / "fold_0/validation/summary.json", lambda summary: summary["ramp_model"].update(table="older"))
     with pytest.raises(RampError, match="trained on other data"):
+        write_report(7)
+
+
+def test_an_unvalidated_model_gets_the_command_that_validates_it(model):
+    shutil.rmtree(model / "fold_0" / "validation")
+    with pytest.raises(RampError, match=r"nnUNetv2_train Dataset007_Phantom tiny 0 .* --val"):
         write_report(7)
 
 
