@@ -86,12 +86,8 @@ def test_an_ensemble_predicts_the_same_masks_without_the_package(trained, tmp_pa
     assert np.array_equal(ensembled, sum(probabilities).argmax(0)[0])
     assert len(np.unique(ensembled)) == 4
     folders = [tmp_path / "long", *scans.parent.glob("OUTPUT_*")]
-    assert not [
-        path
-        for folder in folders
-        for path in folder.iterdir()
-        if b"case_0" in path.read_bytes().replace(os.fsencode(tmp_path), b"")
-    ]
+    written = b"\n".join(path.read_bytes() for folder in folders for path in folder.iterdir())
+    assert not [case for case in maps_in(trained.raw / "labelsTr") if case.encode() in written]
 
 
 def test_it_holds_only_what_prediction_needs(trained, trained_once, tmp_path):
