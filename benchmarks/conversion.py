@@ -5,6 +5,7 @@
 Needs Linux and 2 GB in the folder. Memory is the peak resident size of the largest process.
 """
 
+import gzip
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import time
 from argparse import ArgumentParser
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,20 +26,31 @@ RUNS = [(100, (96, 96, 48), 3), (1000, (96, 96, 48), 3), (1, (512, 512, 1000), 1
 """Cases, columns x rows x slices, and masks per case."""
 
 
+def save(path: Path, shape: tuple[int, int, int], slabs: Sequence[NDArray[Any]]) -> None:
+    """Compress a slab that recurs only once. Writing the input would otherwise take longer than converting it."""
+    header = nibabel.Nifti1Header()
+    header.set_data_shape(shape)
+    header.set_data_dtype(slabs[0].dtype)
+    header.set_qform(np.diag([0.8, 0.8, 1, 1]), code=1)
+    header.set_data_offset(352)
+    distinct = {id(slab): slab for slab in slabs}
+    packed = {key: gzip.compress(slab.tobytes(), 1) for key, slab in distinct.items()}
+    path.write_bytes(b"".join([gzip.compress(header.binaryblock + bytes(4)), *(packed[id(slab)] for slab in slabs)]))
+
+
 def write_case(folder: Path, shape: tuple[int, int, int], masks: int, seed: int) -> None:
     """Noise, which compresses badly, and full-size masks that each mark one cell of a 5 x 5 x 4 grid."""
-
-    def save(name: str, voxels: NDArray[Any]) -> None:
-        nibabel.save(nibabel.Nifti1Image(voxels.T, np.diag([0.8, 0.8, 1, 1])), folder / f"{name}.nii.gz")
-
     folder.mkdir(parents=True)
-    save("ct", np.random.default_rng(seed).integers(-100, 100, shape[::-1], np.int16))
-    cell = np.array(shape[::-1]) // (4, 5, 5)
+    count = 4 * max(1, shape[2] // 40)
+    slab = (shape[2] // count, shape[1], shape[0])
+    save(folder / "ct.nii.gz", shape, [np.random.default_rng(seed).integers(-100, 100, slab, np.int16)] * count)
+    height, width = shape[1] // 5, shape[0] // 5
     for number in range(masks):
-        corner = np.array(np.unravel_index(number, (4, 5, 5))) * cell
-        mask = np.zeros(shape[::-1], np.uint8)
-        mask[tuple(slice(start + size // 8, start + size) for start, size in zip(corner, cell, strict=True))] = 1
-        save(f"organ{number}", mask)
+        layer, row, column = np.unravel_index(number, (4, 5, 5))
+        empty, marked = np.zeros((2, *slab), np.uint8)
+        marked[:, row * height + 2 : (row + 1) * height, column * width + 2 : (column + 1) * width] = 1
+        slabs = [marked if index * 4 // count == layer else empty for index in range(count)]
+        save(folder / f"organ{number}.nii.gz", shape, slabs)
 
 
 def measure(folder: Path, masks: int) -> tuple[float, float, float]:
@@ -67,10 +79,8 @@ def main() -> None:
     print("| Cases | Voxels | Masks per case | Time | CPU time | Memory |\n|---|---|---|---|---|---|")
     for cases, shape, masks in RUNS:
         with TemporaryDirectory(dir=scratch) as name:
-            # In another process, as a child's peak memory starts from its parent's.
-            with ProcessPoolExecutor(1) as pool:
-                for case in range(cases):
-                    pool.submit(write_case, Path(name, "cases", str(case)), shape, masks, case).result()
+            for case in range(cases):
+                write_case(Path(name, "cases", str(case)), shape, masks, case)
             seconds, cpu, megabytes = measure(Path(name).absolute(), masks)
         size = " x ".join(map(str, shape))
         print(f"| {cases:,} | {size} | {masks} | {seconds:.0f} s | {cpu:.0f} s | {megabytes:,.0f} MB |", flush=True)

@@ -94,11 +94,11 @@ def _by_position(patch: Patch, grid: Grid, image: Grid, notes: set[str]) -> Patc
             "is not on its image's grid, and one of the two has a qform and an sform that disagree, so its place is "
             "in doubt. Save both files again from a viewer in which they align."
         )
-    # A blank header can be true: that of a 1 mm mask whose first voxel is the origin, inside a larger image.
-    could_be_cropped = np.allclose(image.spacing, 1) and sorted(grid.shape) != sorted(image.shape)
-    if grid.has_blank_header and not (could_be_cropped or matching_axes(grid, image)):
+    # A blank header can be true, but only where the image's own header bears it out.
+    cut_from_mask = np.allclose(image.spacing, 1) and not image.has_blank_header and _encloses(grid, image)
+    if grid.has_blank_header and not (cut_from_mask or matching_axes(grid, image)):
         raise RampError(
-            "has a blank header (spacing 1, origin 0), unlike its image, so its place is unknown. "
+            "has a blank header (spacing 1, origin 0) and is not on its image's grid, so its place is unknown. "
             "Save it again with the image's geometry."
         )
     part = grid.part(patch.box)

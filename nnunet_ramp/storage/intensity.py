@@ -24,7 +24,8 @@ from nnunet_ramp.storage.workers import map_cases
 QUARTILES_KEY = "ramp_ct_quartiles"
 """In dataset.json: each structure's middle half of intensities, per CT channel. Training then needs no raw data."""
 _LEVELS = (np.arange(200) + 0.5) / 2
-_SAMPLE = 200_000
+_SAMPLE = 1_000_000
+"""Voxels kept of a case, shared among its label values."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def measure_intensity(
     for plane in labels:
         values, numbers = np.unique(plane[plane > 0], return_counts=True)
         counts.update(dict(zip(values.astype(int).tolist(), numbers.tolist(), strict=True)))
-    stride = {value: count // _SAMPLE + 1 for value, count in counts.items() if value != scheme.ignore}
+    stride = {value: count * len(counts) // _SAMPLE + 1 for value, count in counts.items() if value != scheme.ignore}
     samples: dict[int, list[NDArray[Any]]] = {value: [] for value in stride}
     for index, plane in enumerate(labels):
         nonzero = np.any([channel[index] != 0 for channel in channels], axis=0)

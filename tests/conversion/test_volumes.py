@@ -130,6 +130,12 @@ def test_a_mask_that_is_not_on_its_image_is_an_error(mask, cause):
     assert cause in refusal(MASKS)
 
 
+def test_bare_arrays_of_different_sizes_are_not_aligned_at_their_corners():
+    save("i/1.nii.gz", sitk.GetImageFromArray(noise()))
+    save("m/1.nii.gz", sitk.GetImageFromArray(HEART[::2, ::2, ::2]))
+    assert "blank header" in refusal(MASKS)
+
+
 def test_the_mask_of_an_image_that_was_cropped_later_is_cut():
     save("i/1.nii.gz", volume(noise())[5:, :, 2:])
     save("m/1.nii.gz", HEART)
