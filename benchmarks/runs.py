@@ -127,7 +127,7 @@ class Run:
         predictor.predict_from_files_sequential(images, [str(output / case) for case in cases])
         predictions = {case: output / files.label.name for case, files in cases.items()}
         result = evaluate(
-            scored, predictions, distances=len(self.scenario.structures) == 1, voxels=True, progress=False
+            scored, predictions, distances=len(self.scenario.structures) == 1, voxels=True
         )
         metric = self.scenario.metric
         return {

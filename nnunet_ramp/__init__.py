@@ -17,7 +17,9 @@ _PUBLIC = {
     "inspect": "report.inspect",
     "merge": "conversion.merge",
     "prepare": "conversion.prepare",
+    "restore": "conversion.restore",
     "run_demo": "demo.run",
+    "write_fingerprint": "storage.intensity",
     "write_report": "report.page",
 }
 

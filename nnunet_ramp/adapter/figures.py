@@ -37,11 +37,11 @@ def draw_samples(pictures: Mapping[str, Tensor], path: Path) -> None:
                     depth = int(pictures[names[index + 1]].sum((0, 2, 3)).argmax())
                 values = values[:, depth]
             if name in _LABEL_PANELS:
-                panel.imshow(_coloured(values))
+                panel.imshow(_coloured(values).numpy())
             elif name in _MAP_PANELS:
-                panel.imshow(values[0], cmap="magma", vmin=0, vmax=1)
+                panel.imshow(values[0].numpy(), cmap="magma", vmin=0, vmax=1)
             else:
-                panel.imshow(values[0], cmap="gray")
+                panel.imshow(values[0].numpy(), cmap="gray")
             panel.set_title(name)
             panel.set_axis_off()
         path.parent.mkdir(exist_ok=True)

@@ -13,9 +13,8 @@ _SMOOTH = 1e-5
 
 
 def open_logits(logits: Tensor, known: Tensor) -> Tensor:
-    """The logits of background and of the structures that are not known, with the others at minus infinity."""
-    with_background = pad(known, (0, 0) * (known.ndim - 2) + (1, 0), value=False)
-    return logits.masked_fill(with_background, -torch.inf)
+    """The logits of background and of the structures that are not known, with the others out of any softmax's reach."""
+    return logits.add(pad(known, (0, 0) * (known.ndim - 2) + (1, 0), value=False), alpha=-1e9)
 
 
 def marginal_loss(logits: Tensor, target: Target, pool: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -38,12 +37,13 @@ def marginal_loss(logits: Tensor, target: Target, pool: Callable[[Tensor], Tenso
         errors = (errors * supervised).sum(1, keepdim=True) / (logits.shape[1] if target.counted is None else 1)
     else:
         log_probabilities = logits.log_softmax(1)
-        predicted = log_probabilities[:, 1:].exp()
-        log_remainder = open_logits(log_probabilities, target.known).logsumexp(1, keepdim=True)
+        predicted = logits.softmax(1)[:, 1:]
+        # A log-sum-exp over the open classes, in a form that needs one fused kernel.
+        log_remainder = log_probabilities[:, :1] - open_logits(logits, target.known).log_softmax(1)[:, :1]
         errors = -(target.probabilities * log_probabilities[:, 1:]).sum(1, keepdim=True)
         errors = errors - target.remainder * log_remainder
     # Voxels with nothing known stay out of the mean, so that unlabelled samples do not dilute it.
-    informative = supervised.any(1, keepdim=True).expand_as(errors)
+    informative = supervised.amax(1, keepdim=True).expand_as(errors)
     cross_entropy = (errors * informative).sum() / informative.sum().clamp_min(1)
     return cross_entropy - _soft_dice(predicted, target, pool)
 
@@ -57,7 +57,7 @@ def _soft_dice(predicted: Tensor, target: Target, pool: Callable[[Tensor], Tenso
             (predicted * truth).sum(space),
             (predicted * supervised).sum(space),
             truth.sum(space),
-            supervised.flatten(2).any(2).float(),
+            supervised.flatten(2).amax(2).float(),
         ]
     )
     overlap, predicted_size, true_size, is_known = sums if pool is None else pool(sums)

@@ -24,7 +24,7 @@ def constrained(logits: Tensor, target: Target) -> Tensor:
 
 def open_voxels(target: Target) -> Tensor:
     """`(B, 1, *space)`: where the labels leave the teacher a choice."""
-    is_open = ~target.known.all(1, keepdim=True)
+    is_open = ~target.known.amin(1, keepdim=True)
     is_open = is_open.expand_as(target.probabilities[:, :1]) if target.regions else is_open & (target.remainder > 0.5)
     return is_open if target.counted is None else is_open & target.counted
 

@@ -25,6 +25,12 @@ class Vicinal(Settings):
     weak_labels: bool = True
 
 
+class Warping(Settings):
+    degrees: Annotated[float, Field(ge=0, le=180)] = 30.0
+    share: Share = 0.5
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.15
+
+
 class Adversarial(Settings):
     weight: Size = 0.001
     learning_rate: Size = 1e-4
@@ -92,6 +98,7 @@ class Recipe(Settings):
     validation_steps: Count = 50
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     mirroring: Literal["auto"] | bool = "auto"
+    warping: Warping | None = None
     vicinal: Vicinal | None = None
     adversarial: Adversarial | None = None
     teacher: Teacher | None = None

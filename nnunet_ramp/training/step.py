@@ -52,7 +52,7 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
     if completion and kit.teacher and moment.progress >= completion.start:
         logits = kit.teacher(images)
         filled = teaching.completed(logits, given, completion.confidence)
-        passed = filled.known.all(1, keepdim=True)
+        passed = filled.known.amin(1, keepdim=True)
         moment.measurements["completion_gate"] = teaching.share_of(passed, teaching.open_voxels(given))
         boxes = []
         if completion.mixing:
