@@ -24,7 +24,7 @@ from nnunet_ramp.storage.cases import raw_cases
 from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import ROOTS, Dataset
 
-_PARTIAL, _EVERY_LABEL, _SCORED = 1, 2, {"test": 3, "tuning": 4}
+_PARTIAL, _EVERY_LABEL, SCORED = 1, 2, {"test": 3, "tuning": 4}
 _BASELINES = {"stock": "nnUNetTrainerBenchmarkStock", "oracle": "nnUNetTrainerBenchmarkOracle"}
 
 
@@ -103,7 +103,7 @@ class Run:
             done.touch()
         if not (done := sources / f"{split}.done").exists():
             scans = scenario.scored_scans(self.data, self.seed, split)
-            datasets.build_scored_set(scenario, scans, self.data, sources / split, _SCORED[split])
+            datasets.build_scored_set(scenario, scans, self.data, sources / split, SCORED[split])
             done.touch()
         if not any(Dataset.find(dataset_id).results.glob(f"*__{self.configuration}/*/*.pth")):
             configure(dataset_id, self.configuration, scenario.configuration, self.narrow, self.settings)
@@ -117,7 +117,7 @@ class Run:
         trainer.run_training()
 
     def _score(self, model: Path, split: str, device: torch.device) -> dict[str, Any]:
-        scored = Dataset.find(_SCORED[split])
+        scored = Dataset.find(SCORED[split])
         cases = raw_cases(scored.raw, scored.dataset_json())
         output = self.folder / "predictions" / self.result_file(split).stem
         predictor = nnUNetPredictor(device=device, allow_tqdm=False)
@@ -126,9 +126,7 @@ class Run:
         images = [list(map(str, files.images)) for files in cases.values()]
         predictor.predict_from_files_sequential(images, [str(output / case) for case in cases])
         predictions = {case: output / files.label.name for case, files in cases.items()}
-        result = evaluate(
-            scored, predictions, distances=len(self.scenario.structures) == 1, voxels=True
-        )
+        result = evaluate(scored, predictions, distances=len(self.scenario.structures) == 1, voxels=True)
         metric = self.scenario.metric
         return {
             "score": getattr(result.overall, metric).mean,

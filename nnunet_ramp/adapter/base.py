@@ -51,7 +51,7 @@ class RampTrainer(nnUNetTrainer):
         self.num_epochs = self.run.recipe.epochs
         self.num_iterations_per_epoch = self.run.recipe.steps_per_epoch
         self.num_val_iterations_per_epoch = self.run.recipe.validation_steps
-        self.save_every = min(self.save_every, max(1, self.num_epochs // _MILESTONES))
+        self.save_every: int = min(self.save_every, max(1, self.num_epochs // _MILESTONES))
         self._progress = torch.zeros(())
         self._resumed = False
 

@@ -42,7 +42,7 @@ class Target:
 
         def pick(values: Tensor) -> Tensor:
             steps = [max(1, size // wanted) for size, wanted in zip(values.shape[2:], shape, strict=True)]
-            return values[(..., *[slice(step // 2, None, step) for step in steps])]
+            return values[tuple(slice(step // 2, None, step) for step in (1, 1, *steps))]
 
         counted = None if self.counted is None else pick(self.counted)
         return replace(self, probabilities=pick(self.probabilities), known=pick(self.known), counted=counted)

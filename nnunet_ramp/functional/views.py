@@ -22,7 +22,8 @@ def pasted(values: Tensor, boxes: Sequence[Box]) -> Tensor:
     """`(B, C, *space)` with the boxes filled from the samples as they were before any pasting."""
     result = values.clone(memory_format=torch.contiguous_format)
     for box in boxes:
-        result[(box.into, ..., *box.region)] = values[(box.source, ..., *box.region)]
+        region = (slice(None), *box.region)
+        result[box.into][region] = values[box.source][region]
     return result
 
 

@@ -42,8 +42,18 @@ def adapted(recipe: Recipe, situation: Situation, keep: Collection[str], trainer
             f"Vicinal warm-up: off, as {reason}." if reason else "Vicinal warm-up: on, for the partial labels."
         )
         recipe = recipe.model_copy(update={"vicinal": None}) if reason else recipe
+    labels_missing = situation.partly_labelled or situation.unlabelled
+    if (warping := recipe.warping) and "warping" not in keep:
+        if not labels_missing:
+            notes.append("Warping: as in nnU-Net, as no label is missing.")
+            recipe = recipe.model_copy(update={"warping": None})
+        elif situation.one_sided:
+            notes.append("Warping: more often than in nnU-Net, with shifts and with small rotations.")
+        else:
+            notes.append("Warping: more often than in nnU-Net, with shifts. Rotations stay wide: nothing is one-sided.")
+            recipe = recipe.model_copy(update={"warping": warping.model_copy(update={"degrees": 180.0})})
     if recipe.teacher and "teacher" not in keep:
-        if situation.partly_labelled or situation.unlabelled:
+        if labels_missing:
             notes.append("Teacher: on, to complete the labels that are missing.")
         else:
             notes.append("Teacher: off, as no label is missing.")

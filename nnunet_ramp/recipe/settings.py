@@ -112,5 +112,5 @@ class Recipe(Settings):
         return self.teacher.consistency if self.teacher else None
 
 
-DEFAULT = Recipe(vicinal=Vicinal(share=1 / 3, until=0.5), teacher=Teacher(completion=Completion()))
+DEFAULT = Recipe(warping=Warping(), vicinal=Vicinal(share=1 / 3, until=0.5), teacher=Teacher(completion=Completion()))
 """What `nnUNetTrainerRAMP` starts from, before it drops what the dataset has no use for."""

@@ -77,6 +77,15 @@ def test_the_default_adapts(situation, vicinal, teacher):
     assert any(note.startswith(f"Teacher: {'on' if teacher else 'off'}") for note in notes)
 
 
+def test_warping_limits_rotations_only_where_anatomy_has_sides():
+    def warping(situation):
+        return adapted(DEFAULT, situation, (), "T")[0].warping
+
+    assert warping(Situation(0, 9, 0, 3, one_sided=("lung",))).degrees == 30
+    assert warping(Situation(0, 9, 0, 3)).degrees == 180
+    assert warping(Situation(9, 0, 0, 1)) is None
+
+
 def test_the_discriminator_gets_complete_targets_or_is_refused():
     seven = Situation(0, 70, 0, 7)
     recipe, _ = adapted(with_settings("vicinal=on", "adversarial=on", recipe=Recipe()), seven, ["vicinal"], "T")

@@ -1,0 +1,80 @@
+"""The accuracy tables and plot of docs/benchmarks.md, from the runs that have finished.
+
+It takes the options of `benchmarks.accuracy`, prints Markdown, and saves accuracy.png in the work folder.
+"""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import stats
+
+from benchmarks.accuracy import parse_options, planned_runs
+from benchmarks.scenarios import SCENARIOS
+
+Results = dict[str, dict[str, dict[int, Any]]]
+"""By scenario, method and seed."""
+
+
+def paired_difference(ours: dict[int, Any], theirs: dict[int, Any]) -> str:
+    """The mean difference on the seeds that both have, with a 95% t interval over those seeds."""
+    differences = [ours[seed]["score"] - theirs[seed]["score"] for seed in ours.keys() & theirs.keys()]
+    if not differences:
+        return "not run"
+    if len(differences) == 1:
+        return f"{differences[0]:+.3f} (one seed)"
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
+    return f"{np.mean(differences):+.3f} ({low:+.3f} to {high:+.3f})"
+
+
+def print_tables(results: Results, methods: list[str]) -> None:
+    def table(header: list[str], rows: list[list[str]]) -> None:
+        print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), end="\n\n")
+
+    def scores(by_seed: dict[int, Any]) -> str:
+        return ", ".join(f"{result['score']:.3f}" for _, result in sorted(by_seed.items())) or "-"
+
+    table(["Method", *results], [[method, *(scores(runs[method]) for runs in results.values())] for method in methods])
+    others = ("oracle", "Marginal")
+    table(
+        ["Scenario", *(f"RAMP minus {other}" for other in others)],
+        [[name, *(paired_difference(runs["RAMP"], runs[other]) for other in others)] for name, runs in results.items()],
+    )
+    if "atrium" in results:
+        measured = {method: runs[0]["metrics"] for method, runs in results["atrium"].items() if 0 in runs}
+        rows = [[method, *(f"{value:.3f}" for value in metrics.values())] for method, metrics in measured.items()]
+        table(["Atrium", "Dice", "Jaccard", "95HD (voxels)", "ASD (voxels)"], rows)
+
+
+def plot(results: Results, methods: list[str], path: Path) -> None:
+    figure = Figure(figsize=(1.2 + 2 * len(results), 0.9 + 0.28 * len(methods)), layout="constrained")
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for panel, (name, runs) in zip(panels, results.items(), strict=True):
+        for row, method in enumerate(methods):
+            scores = [result["score"] for result in runs[method].values()]
+            panel.plot(scores, [row] * len(scores), "o", color="C3" if method == "RAMP" else "C0", alpha=0.7)
+        panel.set(title=name, xlabel="mean IoU" if SCENARIOS[name].metric == "iou" else "mean Dice")
+        panel.grid(alpha=0.3)
+    panels[0].set_yticks(range(len(methods)), methods)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    options = parse_options()
+    results: Results = defaultdict(lambda: defaultdict(dict))
+    for run in planned_runs(options):
+        if (path := run.result_file(options.on)).is_file():
+            results[run.scenario_name][run.method][run.seed] = json.loads(path.read_text())
+    if not results:
+        raise SystemExit(f"No run with these options has finished in {options.work}.")
+    methods = list(dict.fromkeys(method for runs in results.values() for method in runs))
+    print_tables(results, methods)
+    plot(results, methods, options.work / "accuracy.png")
+
+
+if __name__ == "__main__":
+    main()

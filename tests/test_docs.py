@@ -1,0 +1,60 @@
+"""The manual's commands and links are those of today's product."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer
+
+import nnunet_ramp
+from nnunet_ramp.cli import app
+from nnunet_ramp.recipe.overrides import overridden, parse_settings
+from nnunet_ramp.recipe.settings import DEFAULT
+from tests.support import phantoms
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_every_documented_command_is_accepted():
+    group = typer.main.get_command(app)
+    shown = set()
+    for page in PAGES:
+        for line in re.findall(r"^nnunet-ramp (.+)$", page.read_text().replace("\\\n", ""), re.MULTILINE):
+            name, *arguments = shlex.split(line, comments=True)
+            parameters = group.commands[name].make_context(name, arguments).params
+            if name == "configure":
+                overridden(DEFAULT, parse_settings(parameters["settings"] or ()))
+            shown.add(name)
+    assert shown == set(group.commands)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.+)$", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readmes_sources_file_converts(workspace, tmp_path):
+    (text,) = re.findall(r"```toml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    (tmp_path / "sources.toml").write_text(text)
+    random = np.random.default_rng(0)
+    for source in tomllib.loads(text)["sources"].values():
+        image, labels = phantoms.phantom(random, (8, 16, 16))
+        masks = [*source.get("masks", {}).values(), *filter(None, [source.get("labels")])]
+        files = {source["images"]: image} | {path: np.uint8(labels == value) for value, path in enumerate(masks, 1)}
+        for path, values in files.items():
+            phantoms.write_image(tmp_path / path.format(case="1"), values)
+    cases = nnunet_ramp.convert(tmp_path / "sources.toml", 501).table.cases
+    assert {case: record.annotated for case, record in cases.items()} == {
+        "pulmonology_1": ("left_lung", "right_lung"),
+        "cardiology_1": ("heart",),
+        "archive_1": (),
+    }
