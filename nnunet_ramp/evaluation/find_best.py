@@ -11,6 +11,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.evaluation.ensembles import has_probabilities, write_ensemble
 from nnunet_ramp.evaluation.intervals import Estimate, Observation, estimate
@@ -33,7 +35,13 @@ from nnunet_ramp.storage.folders import Dataset, read_json
 from nnunet_ramp.storage.instructions import postprocessing_command, prediction_commands
 from nnunet_ramp.storage.label_maps import LabelReader
 from nnunet_ramp.storage.models import Fold, Model
-from nnunet_ramp.storage.selection import SELECTION_FOLDER, matching_models, parse_fold, validation_digest
+from nnunet_ramp.storage.selection import (
+    DEFAULT_TRAINER,
+    SELECTION_FOLDER,
+    matching_models,
+    parse_fold,
+    validation_digest,
+)
 
 
 @dataclass(frozen=True)
@@ -84,12 +92,14 @@ def find_best(
     """Rank the trained models and their pairs by cross-validation Dice, and choose the winner's postprocessing.
 
     Predictions stay unmasked, and each case is scored on its annotated structures. By default this takes every
-    validated model and fold. An earlier result stays until the new one is whole.
+    validated model and fold, but on partial labels no stock trainer's. An earlier result stays until the new is whole.
     """
     found = Dataset.find(dataset)
     dataset_json = found.dataset_json()
     models = matching_models(found, configurations, trainers, plans)
-    models, chosen_folds, notes = _validated(found, models, folds, named=bool(configurations))
+    models, notes = _competing(dataset_json, models, named=bool(trainers))
+    models, chosen_folds, on_folds = _validated(found, models, folds, named=bool(configurations))
+    notes += on_folds
     predictions, references = _gather(found, models, chosen_folds)
     reader = LabelReader(dataset_json, next(iter(references.files.values())))
     pairs = list(combinations([m for m in models if has_probabilities(predictions[m])], 2)) if ensembles else []
@@ -154,6 +164,23 @@ def find_best(
     return selection
 
 
+def _competing(dataset_json: Mapping[str, Any], models: list[Model], named: bool) -> tuple[list[Model], list[str]]:
+    """A stock model can learn to draw only each source's own structure, and would win, as no score shows that."""
+    table, scheme = AnnotationTable.from_dataset_json(dataset_json), LabelScheme.from_dataset_json(dataset_json)
+    partial = table and any(set(each.annotated) != set(scheme.structures) for each in table.cases.values())
+    misled = [model for model in models if partial and not model.heeded_table]
+    reason = "has learnt that unannotated structures are background, which these scores cannot show"
+    if named:
+        return models, [f"{model.name} {reason}." for model in misled]
+    if misled == models:
+        raise RampError(
+            f"{some_of(model.name for model in misled)} {reason}. "
+            f"Train with -tr {DEFAULT_TRAINER}, or name its trainer with -tr to rank it all the same."
+        )
+    notes = [f"{model.name} is left out: it {reason}." for model in misled]
+    return [model for model in models if model not in misled], notes
+
+
 def _validated(
     dataset: Dataset, models: Sequence[Model], folds: Sequence[Fold], named: bool
 ) -> tuple[list[Model], list[int], list[str]]:
@@ -179,7 +206,13 @@ def _validated(
         )
     for model in models:
         model.check_trained_on(dataset, chosen)
-        model.stages()  # A cascade without its first stage could win, and then not predict.
+        for first in model.stages()[:-1]:
+            # Its input would come from a model that trained on the validation cases, and it could not predict either.
+            if lacking := [fold for fold in chosen if fold not in first.validated_folds()]:
+                raise RampError(
+                    f"The first stage {first.name} has not validated fold {some_of(lacking)}, so the scores of its "
+                    "cascade are no cross-validation. Train the same numbered folds of both stages, in order."
+                )
     splits = dataset.preprocessed / "splits_final.json"
     if splits.is_file() and len(chosen) < (total := len(read_json(splits))):
         notes.append(f"The choice rests on {len(chosen)} of {total} folds.")

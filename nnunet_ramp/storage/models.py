@@ -54,6 +54,11 @@ class Model:
     def is_export(self) -> bool:
         return self.plans_name.startswith(EXPORT_PREFIX)
 
+    @property
+    def heeded_table(self) -> bool:
+        """False for a stock trainer's model, which takes every unannotated structure for background."""
+        return MODEL_KEY in self.dataset_json()
+
     def stages(self) -> list["Model"]:
         """This model, after the earlier stages whose predictions it takes as input."""
         configurations = self.plans()["configurations"]

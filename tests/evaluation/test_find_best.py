@@ -23,7 +23,7 @@ from tests.evaluation.results import (
     without,
     write_results,
 )
-from tests.support.phantoms import ONE_EACH, STRUCTURES, write_dataset
+from tests.support.phantoms import ONE_EACH, STRUCTURES, edit_json, write_dataset
 from tests.support.stock import serial_pools
 
 
@@ -76,6 +76,46 @@ def test_a_model_that_predicts_only_each_sources_organ_gets_no_step_that_deletes
     full = read(raw / "labelsFull/case_000.png")
     assert selection.postprocessed.dice.mean == 1
     assert np.array_equal(applied(selection, full), full)
+
+
+def as_stock_model(raw, predict):
+    model = write_results(1, "a", predict, trainer="nnUNetTrainer")
+    shutil.copy(raw / "dataset.json", model)
+
+
+def test_a_stock_model_that_learnt_missing_labels_as_background_competes_only_if_named(raw):
+    # It recognises each source and draws that one's organ alone, which scores 1 on what is annotated.
+    as_stock_model(raw, lambda labels, case: labels * (labels == int(case[-1]) % 3 + 1))
+    with pytest.raises(RampError, match=r"unannotated structures are background.*-tr nnUNetTrainerRAMP"):
+        find_best(1)
+    ours = write_results(1, "a", lambda labels, case: np.roll(labels, 1, axis=-1))
+    for selection in (find_best(1), find_best(1, ["a"])):
+        assert [[model.folder for model in each.models] for each in selection.candidates] == [[ours]]
+        assert selection.notes[0].startswith("nnUNetTrainer__nnUNetPlans__a is left out")
+    named = find_best(1, trainers=["nnUNetTrainer", "nnUNetTrainerRAMP"])
+    assert ([model.trainer for model in named.best.models], named.best.dice.mean) == (["nnUNetTrainer"], 1)
+    assert "unannotated structures are background" in named.notes[0]
+
+
+def test_a_stock_model_competes_on_a_fully_annotated_dataset(workspace):
+    raw = write_dataset(1, [STRUCTURES] * 5)
+    plan(1)
+    as_stock_model(raw, lambda labels, case: labels)
+    selection = find_best(1)
+    assert (selection.best.models[0].trainer, selection.notes) == ("nnUNetTrainer", ())
+
+
+def test_a_cascade_is_not_ranked_on_a_first_stage_that_trained_on_its_validation_cases(workspace):
+    write_dataset(1)
+    plan(1)
+    path = Dataset.find(1).preprocessed / "nnUNetPlans.json"
+    edit_json(path, lambda plans: plans["configurations"]["b"].update(previous_stage="a"))
+    first = write_results(1, "a")
+    write_results(1, "b")
+    assert find_best(1, ["b"]).best.dice.mean == 1
+    (first / "fold_1").rename(first / "fold_all")
+    with pytest.raises(RampError, match=r"first stage .*__a has not validated fold 1\b"):
+        find_best(1, ["b"])
 
 
 def test_complete_cases_can_show_that_the_structures_touch(workspace):
