@@ -90,7 +90,7 @@ def evaluate(
     dataset_json = dataset.dataset_json()
     reader = LabelReader(dataset_json, true.files[cases[0]])
     some_lack_spacing = any(true.records[case].spacing is None for case in cases)
-    scorer = _Scorer(reader, true, distances, voxels, tolerance, some_lack_spacing)
+    scorer = _Scorer(reader, true, references is None, distances, voxels, tolerance, some_lack_spacing)
     structures, scores = reader.scheme.structures, scorer.score(first, cases)
     by_structure: dict[str, list[CaseScore]] = {name: [] for name in structures}
     by_source: dict[str, dict[str, list[CaseScore]]] = defaultdict(lambda: defaultdict(list))
@@ -147,6 +147,7 @@ def _shared(cases: list[str], first: Predictions, second: Predictions, subset: b
 class _Scorer:
     reader: LabelReader
     references: References
+    own_labels: bool
     distances: bool
     voxels: bool
     tolerance: float
@@ -159,7 +160,8 @@ class _Scorer:
     def _score_case(self, predictions: Predictions, case: str) -> list[CaseScore]:
         scheme, record = self.reader.scheme, self.references.records[case]
         prediction, reference = read_pair(self.reader, predictions.files[case], self.references.files[case])
-        if not (predictions.from_validation or reference.lies_on(prediction)):
+        paired_by_training = predictions.from_validation and self.own_labels
+        if not (paired_by_training or reference.lies_on(prediction)):
             raise RampError(
                 f"{predictions.files[case]} and {self.references.files[case]} differ in origin, spacing or direction, "
                 "so their voxels do not correspond. Predict on the image that the reference was drawn on."

@@ -182,6 +182,19 @@ def store_flipped(path):
     sitk.WriteImage(sitk.Flip(sitk.ReadImage(path), (True, False, False)), path)
 
 
+def test_a_cross_validation_is_not_scored_against_other_references_that_lie_elsewhere(workspace):
+    raw = write_dataset(1, ONE_EACH, VOLUME)
+    plan(1)
+    model = write_results(1, "a")
+    assert evaluate(1, model, references=raw / "labelsFull").overall.dice.mean == 1
+    store_flipped(raw / "labelsFull/case_000.nii.gz")
+    with pytest.raises(RampError, match=r"case_000.*origin, spacing or direction"):
+        evaluate(1, model, references=raw / "labelsFull")
+    # Training pairs the dataset's own labels with its images voxel by voxel, whatever their headers say.
+    rewrite(raw / "labelsTr", lambda labels, case: labels, spacing=SPACING)
+    assert evaluate(1, model).overall.dice.mean == 1
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
