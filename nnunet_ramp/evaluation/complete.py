@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_ramp.annotation.table import MODEL_KEY, TABLE_KEY, AnnotationTable, CaseRecord
+from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.evaluation.filling import OpenLabels, uncertainty
 from nnunet_ramp.evaluation.postprocessing import keep_largest
@@ -23,7 +23,7 @@ from nnunet_ramp.storage.cases import CaseFiles, annotation_of, raw_cases
 from nnunet_ramp.storage.folders import RAW, Dataset, root
 from nnunet_ramp.storage.intensity import QUARTILES_KEY
 from nnunet_ramp.storage.label_maps import LabelReader
-from nnunet_ramp.storage.models import FINAL_CHECKPOINT, Fold
+from nnunet_ramp.storage.models import FINAL_CHECKPOINT, Fold, Model
 from nnunet_ramp.storage.selection import DEFAULT_TRAINER, Choice, choose_models
 from nnunet_ramp.storage.splits import SPLITS_FILE, make_splits
 from nnunet_ramp.storage.staging import check_destination, staged_dataset
@@ -41,7 +41,9 @@ class Completion:
     mirroring: bool
     """False where the model was trained without, as ours are when a structure is one-sided."""
     commands: tuple[str, ...]
-    """Those that train stock nnU-Net on the new dataset."""
+    """Those that plan the new dataset, and train on it without copying its case names into prediction folders."""
+    stock_command: str
+    """In place of the last: the training with stock nnU-Net alone."""
 
     @property
     def review_file(self) -> Path:
@@ -122,8 +124,11 @@ def complete(
             write_json(folder / SPLITS_FILE, splits)
         review = rank(filled, table)
         write_review(folder / REVIEW_FILE, review)
-    commands = _training_commands(new, choice, bool(splits), predictor.mirrors)
-    return Completion(new, choice, review, len(splits), predictor.mirrors, commands)
+    planning = f"nnUNetv2_plan_and_preprocess -d {new.id} --verify_dataset_integrity"
+    training = f"nnUNetv2_train {new.id} {_planned_configuration(choice.models[0])} {0 if splits else 'all'}"
+    commands = planning, f"{training} -tr {DEFAULT_TRAINER}"
+    stock = training if predictor.mirrors else f"{training} -tr nnUNetTrainerNoMirroring"
+    return Completion(new, choice, review, len(splits), predictor.mirrors, commands, stock)
 
 
 def _cases(dataset: Dataset, dataset_json: Mapping[str, Any], table: AnnotationTable) -> dict[str, CaseFiles]:
@@ -139,7 +144,7 @@ def _cases(dataset: Dataset, dataset_json: Mapping[str, Any], table: AnnotationT
 def _check_models(dataset: Dataset, choice: Choice) -> None:
     for model in choice.stages():
         model.check_trained_on(dataset, choice.folds)
-        if MODEL_KEY not in model.dataset_json():
+        if not model.heeded_table:
             raise RampError(
                 f"{model.name} was not trained with the annotation table, so it has learnt that unannotated structures "
                 f"are background and would leave them empty. Train a model with -tr {DEFAULT_TRAINER}, and name that."
@@ -201,15 +206,7 @@ def _splits(table: AnnotationTable) -> list[dict[str, list[str]]]:
     return make_splits(table.model_copy(update={"cases": barred}))
 
 
-def _training_commands(dataset: Dataset, choice: Choice, has_splits: bool, mirroring: bool) -> tuple[str, ...]:
-    # The new dataset's plans will have only nnU-Net's own configurations.
-    model = choice.models[0]
-    settings = model.plans()["configurations"][model.configuration]
-    while "patch_size" not in settings:
-        settings = model.plans()["configurations"][settings["inherits_from"]]
-    configuration = "2d" if len(settings["patch_size"]) == 2 else "3d_fullres"
-    trainer = [] if mirroring else ["-tr", "nnUNetTrainerNoMirroring"]
-    return (
-        f"nnUNetv2_plan_and_preprocess -d {dataset.id} --verify_dataset_integrity",
-        shlex.join(["nnUNetv2_train", str(dataset.id), configuration, "0" if has_splits else "all", *trainer]),
-    )
+def _planned_configuration(model: Model) -> str:
+    """The new dataset's plans will have only nnU-Net's own configurations."""
+    patch_size = PlansManager(model.plans()).get_configuration(model.configuration).patch_size
+    return "2d" if len(patch_size) == 2 else "3d_fullres"

@@ -79,8 +79,13 @@ def completion_text(completion: "Completion") -> str:
     ]
     if empty := sum(bool(review.empty) for review in completion.review):
         lines.append(f"In {empty} of them a structure was left empty, and training will take it as absent there.")
-    lines += ["", _aligned(rows), f"The whole list is {completion.review_file}.", "", "Train stock nnU-Net on it with:"]
+    lines += ["", _aligned(rows), f"The whole list is {completion.review_file}.", "", "Train on it with:"]
     lines += [f"  {command}" for command in completion.commands]
+    lines += [
+        "Stock nnU-Net trains on it too. It copies the case names into each prediction folder, unless you predict with "
+        "its 'nnunet-ramp export':",
+        f"  {completion.stock_command}",
+    ]
     if not completion.mirroring:
         lines.append("That trainer does not mirror, like the model above: mirroring mixes up one-sided structures.")
     if completion.folds:

@@ -21,10 +21,12 @@ from nnunet_ramp.evaluation.filling import OpenLabels, uncertainty
 from nnunet_ramp.evaluation.find_best import find_best
 from nnunet_ramp.evaluation.text import completion_text
 from nnunet_ramp.storage.cases import annotation_of
+from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import folders_with_id
-from tests.evaluation.results import TRAINER, edit_record, maps_in, snapshot
+from nnunet_ramp.storage.models import Model
+from tests.evaluation.results import TRAINER, budget, edit_record, maps_in, snapshot
 from tests.support.phantoms import STRUCTURES, write_dataset
-from tests.support.stock import plan_and_preprocess, predict, serial_pools
+from tests.support.stock import plan_and_preprocess, predict, serial_pools, train
 
 LABELS = LabelScheme({"a": (1,), "b": (2,), "c": (3,)}, ignore=4)
 REGIONS = LabelScheme({"a": (1, 2, 3), "b": (2, 3), "c": (3,)}, ignore=4)
@@ -127,7 +129,7 @@ def test_stock_nnunet_trains_on_it_and_validates_only_on_cases_that_were_complet
     completion = complete(1, 2, "short", folds=[0])
     splits = json.loads((completion.dataset.raw / "splits_final.json").read_text())
     assert sorted(split["val"] for split in splits) == [["case_009"], ["case_010"]]
-    assert completion.commands[-1] == "nnUNetv2_train 2 2d 0 -tr nnUNetTrainerNoMirroring"
+    assert completion.stock_command == "nnUNetv2_train 2 2d 0 -tr nnUNetTrainerNoMirroring"
     assert "no independent estimate" in completion_text(completion)
     plan_and_preprocess(2, verify=True)
     trainer = get_trainer_from_args("2", "2d", 0, "nnUNetTrainerNoMirroring", device=torch.device("cpu"))
@@ -136,6 +138,24 @@ def test_stock_nnunet_trains_on_it_and_validates_only_on_cases_that_were_complet
         trainer.run_training()
         trainer.perform_actual_validation()
     assert list(maps_in(next(completion.dataset.results.glob("*/fold_0/validation")))) == splits[0]["val"]
+
+
+def test_the_printed_training_leaves_no_case_name_in_a_prediction_folder(trained, tmp_path):
+    completion = complete(1, 2, "short", folds=[0])
+    _, dataset, base, fold, _, trainer = completion.commands[-1].split()
+    plan_and_preprocess(2)
+    configure(dataset, "brief", base, small=True, settings=budget(1))
+    train(dataset, "brief", fold, trainer)
+    model = Model(completion.dataset.model_folder(trainer, "nnUNetPlans", "brief"))
+    assert model.load_checkpoint(fold)["inference_allowed_mirroring_axes"] is None
+    scans, output = tmp_path / "scans", tmp_path / "predictions"
+    scans.mkdir()
+    output.mkdir()
+    shutil.copy(trained.raw / "imagesTr/case_000_0000.png", scans / "new_0000.png")
+    predict(model.folder, [0], scans, output)
+    assert {"new.png", "dataset.json", "plans.json"} <= {path.name for path in output.iterdir()}
+    written = b"".join(path.read_bytes() for path in output.iterdir())
+    assert [case for case in annotation_of(trained).cases if case.encode() in written] == []
 
 
 def test_by_default_it_uses_the_choice_of_find_best_with_its_postprocessing(trained):
