@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.evaluation.scores import Evaluation
 from nnunet_ramp.report import dropouts
@@ -17,6 +17,7 @@ from nnunet_ramp.report.runs import Run, runs_of
 from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.models import Fold, Model
+from nnunet_ramp.storage.selection import matching_models
 
 MOST_EXAMPLES = 50
 _DROPOUT_PICTURES = 3
@@ -78,7 +79,7 @@ def write_report(
     if not 0 <= examples <= MOST_EXAMPLES:
         raise RampError(f"--examples is {examples}. Expected 0 to {MOST_EXAMPLES}.")
     found = Dataset.find(dataset)
-    models = _models(found, trainer, plans, configuration)
+    models = matching_models(found, *([name] if name else [] for name in (configuration, trainer, plans)))
     scans = Scans(found)
     runs, left_out = [], {}
     for model in models:
@@ -118,27 +119,6 @@ def write_report(
         left_out=left_out,
     )
     return Report(path, sections, left_out)
-
-
-def _models(dataset: Dataset, *wanted: str | None) -> list[Model]:
-    models = [model for model in Model.all_of(dataset) if not model.is_export]
-    if not models:
-        raise RampError(
-            f"{dataset.results} holds no model. Train one first, for example with\n"
-            f"  nnUNetv2_train {dataset.id} 2d 0 -tr nnUNetTrainerRAMP\n"
-            f"To look at the data before that, run `nnunet-ramp inspect {dataset.id}`."
-        )
-    chosen = [
-        model
-        for model in models
-        if all(name in (None, part) for name, part in zip(wanted, model.name.split("__"), strict=True))
-    ]
-    if not chosen:
-        raise RampError(
-            f"{dataset.name} has no model with {' and '.join(filter(None, wanted))}. "
-            f"Its models (trainer, plans, configuration) are: {some_of((model.name for model in models), 20)}."
-        )
-    return chosen
 
 
 def _section(run: Run, usual: dict[str, dropouts.Usual], examples: int) -> Section:

@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,9 +74,9 @@ class Run:
         saved, path = self.predicted_labels(case), self.predictions[case]
         regions = self.scans.scheme.has_regions
         # A later validation without --npz leaves the old probabilities behind, and --val_best uses other weights.
-        if (stored := path.with_name(f"{case}.npz")).is_file():
-            with np.load(stored) as archive:
-                probabilities = archive["probabilities"]
+        with contextlib.suppress(FileNotFoundError, EOFError, BadZipFile):
+            with path.with_name(f"{case}.npz").open("rb") as file:
+                probabilities = np.load(file)["probabilities"]
             if _agree(self._labels_from(probabilities), saved):
                 return uncertainty(probabilities, regions)
         fold = path.parents[1].name.removeprefix("fold_")

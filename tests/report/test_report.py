@@ -192,6 +192,8 @@ def test_uncertainty_is_that_of_nnunets_own_probabilities_with_or_without_npz(mo
 
     np.savez(saved.with_suffix(".npz"), probabilities=np.roll(probabilities, 8, axis=-1))
     np.testing.assert_allclose(run.uncertainty(case), expected, atol=0.01, err_msg="stale probabilities were used")
+    saved.with_suffix(".npz").write_bytes(saved.with_suffix(".npz").read_bytes()[:100])
+    np.testing.assert_allclose(run.uncertainty(case), expected, atol=0.01)
 
     shutil.copy(tmp_path / "out" / f"{case}.npz", saved.parent)
     for checkpoint in model.glob("fold_0/*.pth"):
@@ -263,7 +265,7 @@ def test_bad_requests_are_refused_and_overwrite_nothing(model, tmp_path):
     assert mine.read_text() == "mine"
     with pytest.raises(RampError, match=r"ends in \.html"):
         write_report(7, model / "plans.json")
-    with pytest.raises(RampError, match=rf"no model with 3d_fullres.*{model.name}"):
+    with pytest.raises(RampError, match=r"no such model with the configuration '3d_fullres'. The choices are: tiny\."):
         write_report(7, configuration="3d_fullres")
     with pytest.raises(RampError, match="Expected 0 to 50"):
         write_report(7, examples=-1)
