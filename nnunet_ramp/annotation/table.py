@@ -29,6 +29,8 @@ class SliceRange(_Frozen):
     axis: int = Field(ge=0, le=2)
     start: int = Field(ge=0)
     stop: int = Field(gt=0)
+    from_end: bool = False
+    """Whether the original file's slice 1 is the last along `axis`. Only for showing the user's own numbers."""
 
 
 class CaseRecord(_Frozen):

@@ -127,6 +127,9 @@ def prepare(
     output: Output,
     size: Size = None,
     any_size: Annotated[bool, typer.Option("--any-size", help="Accept 2D images far from the training size.")] = False,
+    orientation: Annotated[
+        str | None, typer.Option(metavar="CODE", help="How a stock model's training volumes were stored, such as RAS.")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace scans that were prepared earlier.")] = False,
     workers: Workers = None,
 ) -> None:
@@ -134,7 +137,16 @@ def prepare(
     from nnunet_ramp.conversion.prepare import prepare
 
     _tidy_up_when_stopped()
-    prepared = prepare(dataset, inputs, output, size=size, any_size=any_size, overwrite=overwrite, workers=workers)
+    prepared = prepare(
+        dataset,
+        inputs,
+        output,
+        size=size,
+        any_size=any_size,
+        orientation=orientation,
+        overwrite=overwrite,
+        workers=workers,
+    )
     if prepared.skipped:
         print(f"Not scans, left out: {some_of(prepared.skipped)}")
     print(f"Wrote {some_of(prepared.cases)} to {output}. Pass that folder to nnUNetv2_predict with -i.")

@@ -12,9 +12,9 @@ import numpy as np
 from scipy import ndimage
 
 from nnunet_ramp.annotation.summary import ScanFacts, summarise
-from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord, Reading, SliceRange
+from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord, SliceRange
 from nnunet_ramp.conversion.cases import Weak
-from nnunet_ramp.conversion.convert import Conversion
+from nnunet_ramp.conversion.convert import Conversion, with_remarks
 from nnunet_ramp.conversion.evidence import Outline, weigh
 from nnunet_ramp.conversion.existing import READER_KEY, RawDataset
 from nnunet_ramp.conversion.faults import Faults, blaming
@@ -23,7 +23,7 @@ from nnunet_ramp.conversion.grid import Grid, Header
 from nnunet_ramp.conversion.orientation import Axes, orientation_code, reader_axes
 from nnunet_ramp.conversion.patients import group_numbers, patients_by_pattern, splits_within
 from nnunet_ramp.conversion.presence import Cell, read_presence, weak_labels
-from nnunet_ramp.conversion.readings import existing_layout
+from nnunet_ramp.conversion.readings import layout_of
 from nnunet_ramp.conversion.scans import scan_signature
 from nnunet_ramp.conversion.storing import digest_of
 from nnunet_ramp.errors import RampError, some_of, suggestion
@@ -127,7 +127,7 @@ def annotate(
     new = AnnotationTable(
         cases=records,
         digest=hashlib.sha256("".join(content.digest for content in contents.values()).encode()).hexdigest(),
-        reading=raw.table.reading if raw.table and raw.table.reading != Reading() else existing_layout(raw).reading,
+        reading=layout_of(found)[0].reading,
     )
     splits = splits_within(new, groups)
     if groups:
@@ -143,9 +143,7 @@ def annotate(
         notes.append(f"The scans lie in several orientations. `nnunet-ramp merge {found.id} -d NEW_ID` gives them one")
     if not dry_run:
         _write(found, raw, new, splits, [content.intensity for content in contents.values() if content.intensity])
-    remarks = "".join(f"\n- {note}." for note in notes)
-    summary = summarise(new, structures, splits, facts) + (f"\n\nRemarks{remarks}" if notes else "")
-    return Conversion(found, new, splits, summary)
+    return Conversion(found, new, splits, with_remarks(summarise(new, structures, splits, facts), notes))
 
 
 def _meanings(missing: str | Mapping[str, str] | None, structures: tuple[str, ...]) -> dict[str, str]:

@@ -105,6 +105,7 @@ def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes
         files = {own: tuple(paired[pattern, own].get(match) for pattern in masks[own]) for own in masks}
         keys = dict(source.map) or {own: (own,) for own in config.structures if not any(files.get(own, ()))}
         labels = paired[source.labels, None].get(match) if source.labels else None
+        partial = {own for own, parts in files.items() if any(parts) and not all(parts)}
         cases.append(
             Case(
                 name=file_name(f"{name}_{given}"),
@@ -115,13 +116,15 @@ def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes
                 labels=labels,
                 keys=keys if labels else {},
                 needed={own: [{key} for key in _own_keys(own, keys, config)] for own in keys} if labels else {},
-                empty={own: source.meaning_of_empty(own) for own in config.structures},
+                empty={own: source.meaning_of_empty(own, own in partial) for own in config.structures},
                 patient=match.patient,
                 spacing=source.spacing,
             )
         )
     if strays:
         notes.append(f"Files of {name} that belong to no image, left out: {some_of(dict.fromkeys(strays), 20)}")
+    if lost := [own for own in masks if masks[own] and not any(own in case.masks or case.keys for case in cases)]:
+        notes.append(f"Source {name} has no mask file for: {some_of(lost, 200)}")
     if paired and (bare := [case.name for case in cases if not case.masks and not case.labels]):
         notes.append(f"Images of {name} with no mask or label file, used as unlabelled: {some_of(bare, 20)}")
     return cases
@@ -170,6 +173,7 @@ def _by_case(matches: Sequence[Match], cases: Sequence[Match], faults: Faults, s
     for case in cases:
         owners.setdefault((case.case, case.patient if by_patient else None), []).append(case)
     paired: dict[Match, Path] = {}
+    crowded: dict[Match, str] = {}
     for match in matches:
         own = owners.get((match.case, match.patient if by_patient else None))
         if own is None:
@@ -177,5 +181,6 @@ def _by_case(matches: Sequence[Match], cases: Sequence[Match], faults: Faults, s
         elif len({case.patient for case in own}) > 1:
             faults.append(f"{match.path} fits case {match.case} of several patients. Put {{patient}} in its pattern.")
         elif paired.setdefault(own[0], match.path) != match.path:
-            faults.append(f"{paired[own[0]]} and {match.path} both match for case {match.case}. Narrow the pattern.")
+            crowded.setdefault(own[0], f"{paired[own[0]]} and {match.path} both match for case {match.case}.")
+    faults += [f"{fault} Narrow the pattern. For a DICOM series, end it at the folder." for fault in crowded.values()]
     return paired

@@ -112,8 +112,7 @@ def _convert(
     if layout.reading.stack_axes is not None:
         notes.append("Oblique stacks keep their acquisition axes, flipped to agree. Pass new scans through `prepare`")
     facts = {case: outcome.facts for case, outcome in done.items() if outcome.facts}
-    remarks = "".join(f"\n- {note}." for note in notes)
-    summary = summarise(table, config.structures, splits, facts) + (f"\n\nRemarks{remarks}" if notes else "")
+    summary = with_remarks(summarise(table, config.structures, splits, facts), notes)
     if staging is not None:
         content = _dataset_json(config, scheme, layout, table)
         if intensities := [outcome.intensity for outcome in outcomes if outcome.intensity]:
@@ -125,29 +124,36 @@ def _convert(
     return Conversion(dataset, table, splits, summary)
 
 
+def with_remarks(summary: str, notes: Sequence[str]) -> str:
+    return summary + "\n\nRemarks" + "".join(f"\n- {note}." for note in notes) if notes else summary
+
+
 def _patients(survey: Survey, outcomes: Sequence[Outcome]) -> dict[str, int | None]:
-    named: dict[str | None, set[Hashable]] = {}
+    named: dict[tuple[str, str | None], set[Hashable]] = {}
     copies: dict[str, list[str]] = {}
     for case, header, outcome in zip(survey.cases, survey.headers, outcomes, strict=True):
-        named.setdefault(header.patient, set()).update([case.patient] if case.patient is not None else [])
+        if case.patient is not None:
+            named.setdefault((case.source, header.patient), set()).add(case.patient)
         copies.setdefault(outcome.signature, []).append(case.name)
     if twins := [" = ".join(names) for names in copies.values() if len(names) > 1]:
         survey.notes.append(f"Copies of one scan, kept in one fold: {some_of(twins)}")
+    # A PatientID that several {patient}s of one source share is an anonymiser's. Two sources may name a patient apart.
+    placeholders = {patient for (_, patient), names in named.items() if len(names) > 1}
     ties = {
-        # A PatientID that several {patient}s share is an anonymiser's placeholder.
         case.name: (
             case.patient,
-            header.patient if len(named[header.patient]) <= 1 else None,
+            None if header.patient in placeholders else header.patient,
             ("scan", outcome.signature),
         )
         for case, header, outcome in zip(survey.cases, survey.headers, outcomes, strict=True)
     }
-    shared = [case for case, own in ties.items() if own[1] is not None]
-    if len(shared) > 5 and len({ties[case][1] for case in shared}) == 1:
-        survey.notes.append(
-            f"All {len(shared)} DICOM cases have one PatientID, and stay in one fold. If they are different patients, "
-            "put {patient} into the `images` pattern"
-        )
+    for source in dict.fromkeys(case.source for case in survey.cases):
+        ids = [ties[case.name][1] for case in survey.cases if case.source == source and ties[case.name][1]]
+        if len(ids) > 5 and len(set(ids)) == 1:
+            survey.notes.append(
+                f"All {len(ids)} DICOM cases of {source} have one PatientID, and stay in one fold. If they are "
+                "different patients, put {patient} into the `images` pattern"
+            )
     return group_numbers(ties)
 
 

@@ -20,6 +20,7 @@ from nnunet_ramp.conversion.sources import Source, Sources
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.storage.cases import CaseFiles, raw_cases
 from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, read_json, root
+from nnunet_ramp.storage.intensity import channel_names
 from nnunet_ramp.storage.splits import SPLITS_FILE
 
 READER_KEY = "overwrite_image_reader_writer"
@@ -45,7 +46,7 @@ class RawDataset:
         folder = folder.absolute()
         content = read_json(folder / "dataset.json")
         try:
-            channels = tuple((content.get("channel_names") or content["modality"]).values())
+            channels = channel_names(content)
             scheme, files = LabelScheme.from_dataset_json(content), raw_cases(folder, content)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise RampError(
@@ -151,7 +152,7 @@ def _inherit(case: Case, record: CaseRecord, presence: dict[str, Weak], parts: d
     """The source's own table says what is annotated, so nothing is ambiguous."""
     if case.patient is None and record.patient is not None:
         case.patient = (case.source, record.patient)
-    case.spacing = case.spacing or record.spacing
+    case.spacing = record.spacing or case.spacing
     case.model_labelled = tuple(name for name, own in parts.items() if own.keys() & set(record.model_labelled))
     for name, own in parts.items():
         labels = [presence.get(part) for part in own]

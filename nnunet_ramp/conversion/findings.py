@@ -28,7 +28,8 @@ def check_names(
         if missing and (settings.map or len(missing) == len(wanted)):
             faults.append(_not_found(source, missing, sorted(found.values())))
         if unmatched := [name for spelling, name in found.items() if spelling not in wanted]:
-            notes.append(f"Names in {source} that match no structure, left out: {some_of(sorted(unmatched), 200)}")
+            why = "its `map` does not give" if settings.map else "match no structure"
+            notes.append(f"Names in {source} that {why}, left out: {some_of(sorted(unmatched), 200)}")
         # Names that never meet in one file are synonyms. Those that do are parts, of which a case may lack one.
         for structure, keys in settings.map.items():
             spellings = {plain(str(key)) for key in keys}
@@ -37,6 +38,7 @@ def check_names(
             for case, parts in zip(own, held, strict=True):
                 if any(parts < other for other in distinct):
                     case.lacking.add(structure)
+                    case.empty[structure] = settings.meaning_of_empty(structure, part_missing=True)
 
 
 def check_outcomes(
@@ -48,6 +50,7 @@ def check_outcomes(
         own = [(case, outcome) for case, outcome in zip(cases, outcomes, strict=True) if case.source == source]
         hopeless = _check_values(source, config, own, faults, notes)
         _check_empty(source, own, hopeless, faults)
+        _check_palettes(source, own, faults)
         for note in sorted({note for _, outcome in own for note in outcome.notes}):
             notes.append(f"{note}: {some_of(case.name for case, outcome in own if note in outcome.notes)}")
     _check_overlaps(config, cases, outcomes, faults, notes)
@@ -82,24 +85,41 @@ def _check_values(
         return set()
     settings = config.sources[source]
     found = sorted({value for _, values in read for value in values}, key=lambda value: (str(type(value)), value))
-    if settings.nnunet:
-        return set()
-    if not settings.map:
+    if not (settings.map or settings.nnunet):
         listing = some_of(map(repr, found), 200)
         faults.append(
             f"Source {source} needs a `map`, such as map = {{ {config.structures[0]} = 1 }}. "
             f"Its label files hold: {listing}."
         )
         return set(config.structures)
+    unmapped = Counter(
+        value for case, values in read for value in set(values).difference([case.ignore], *case.keys.values())
+    )
+    if unmapped:
+        listing = some_of((f"{value} (in {unmapped[value]})" for value in found if value in unmapped), 200)
+        notes.append(f"Values in the label files of {source} that nothing maps, left as background: {listing}")
+    if settings.nnunet:
+        return set()
     mapped = dict.fromkeys(key for keys in settings.map.values() for key in keys)
     # A file that could not be read may hold the rest.
     missing = [key for key in mapped if key not in found and len(read) == sum(bool(case.labels) for case, _ in own)]
     if missing:
         faults.append(_not_found(source, missing, found))
-    if unmapped := Counter(value for _, values in read for value in values if value not in mapped):
-        listing = some_of((f"{value} (in {unmapped[value]})" for value in found if value in unmapped), 200)
-        notes.append(f"Values in the label files of {source} that nothing maps, left as background: {listing}")
     return {name for name, keys in settings.map.items() if set(keys) & set(missing)}
+
+
+def _check_palettes(source: str, own: Sequence[tuple[Case, Outcome]], faults: Faults) -> None:
+    """Programs that optimise a palette number its colours anew in each file."""
+    first: dict[str, tuple[int, str]] = {}
+    for case, outcome in own:
+        for colour, index in outcome.indices.items():
+            earlier, where = first.setdefault(colour, (index, case.name))
+            if earlier != index:
+                faults.append(
+                    f"The label files of source {source} number their colours differently: {colour} is {earlier} in "
+                    f'{where} and {index} in {case.name}. Give colours, such as "{colour}", in its `map`.'
+                )
+                return
 
 
 def _check_empty(source: str, own: Sequence[tuple[Case, Outcome]], skipped: set[str], faults: Faults) -> None:
@@ -115,7 +135,7 @@ def _check_empty(source: str, own: Sequence[tuple[Case, Outcome]], skipped: set[
             f"Say what that means under [sources.{source}], or with --empty for merge:\n"
             '  empty = "absent"     # really not there\n'
             '  empty = "unknown"    # nobody outlined it\n'
-            f'  empty = {{ {next(iter(ambiguous))} = "absent" }}    # or per structure'
+            f'  empty = {{ {next(iter(ambiguous))} = "absent" }}    # per structure, as a missing file or name needs'
         )
 
 

@@ -23,7 +23,7 @@ class Grid:
     located: bool = False
     """Whether the file gives a place in space."""
     in_doubt: bool = False
-    """Whether it gives two that disagree, as a NIfTI's qform and sform can."""
+    """Whether it gives two that disagree, as a NIfTI's qform, sform and pixdim can."""
 
     def __post_init__(self) -> None:
         limit = MAX_PIXELS if self.is_2d else MAX_VOXELS
@@ -35,6 +35,11 @@ class Grid:
     @property
     def is_2d(self) -> bool:
         return self.shape[0] == 1
+
+    @property
+    def needs_no_depth(self) -> bool:
+        """Whether a header of two dimensions can say where the image lies."""
+        return self.is_2d and bool(np.allclose(self.affine[2, 1:], 0))
 
     @property
     def size(self) -> str:

@@ -34,6 +34,16 @@ class Layout:
     reader: str | None = None
     """The name of nnU-Net's reader, where the ending's default would not do."""
 
+    @property
+    def reorients(self) -> bool:
+        return (self.reader or "").endswith("WithReorient")
+
+    @property
+    def needs_spacing(self) -> bool:
+        """Whether nnU-Net resamples these 2D images by their spacing. Others it takes pixel for pixel."""
+        reading = self.reading
+        return reading.dimensions == 2 and self.ending not in PICTURES and not (reading.size or reading.sides)
+
     def axes(self, grid: Grid) -> Axes:
         if self.reading.stack_axes is None or grid.is_2d:
             return Axes()
@@ -42,6 +52,8 @@ class Layout:
     def grid(self, original: Grid) -> Grid:
         if self.reading.size is not None:
             return Grid((1, *self.reading.size))
+        if self.reading.sides is not None and not np.allclose(original.spacing, 1):
+            return Grid(original.shape)
         return squared(self.axes(original).of_grid(original))
 
     def image(self, voxels: NDArray[Any], original: Grid) -> NDArray[Any]:

@@ -15,6 +15,7 @@ Key = int | str
 
 _NEAR_INTEGER = 0.05
 _DARKEST_WHITE = 100
+_WHOLE_BORDER = 0.95
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -35,8 +36,7 @@ def binary_mask(raster: Raster) -> Raster:
     mask = np.zeros(voxels.shape, bool)
     if box is not None:
         mask[box] = _threshold(voxels[box], raster.lossy)
-    rim = np.concatenate([mask[0, 0], mask[0, -1], mask[0, :, 0], mask[0, :, -1]])
-    if raster.grid.is_2d and not raster.grid.located and rim.mean() > 0.95:
+    if raster.grid.is_2d and not raster.grid.located and _border_share(mask) > _WHOLE_BORDER:
         raise RampError("is marked all along its border, like a dark outline on white. Save it as bright on black.")
     return Raster(mask, raster.grid)
 
@@ -46,10 +46,12 @@ class LabelMap:
 
     def __init__(self, raster: Raster, mapped: Collection[Key]) -> None:
         self._grid = raster.grid
-        voxels = raster.voxels
+        voxels = _facing_up(raster) if raster.white == 1 else raster.voxels
+        self._mapped = mapped
         self._by_colour = any(isinstance(key, str) and key.startswith("#") for key in mapped)
         if raster.palette is not None and (self._by_colour or _greys_are_values(raster, mapped)):
             voxels = raster.palette[voxels]
+        palette = raster.palette if voxels.ndim == 3 else None
         if voxels.ndim == 4:
             voxels = _visible(voxels)
             self._by_colour |= bool(np.ptp(voxels, axis=-1).any())
@@ -63,6 +65,9 @@ class LabelMap:
         self._voxels = _whole_numbers(voxels)
         self._values = {self._key(value): value for value in _distinct(self._voxels).tolist()}
         self.keys = [key for key, value in self._values.items() if value or key in mapped]
+        colours = [] if palette is None else [(f"#{bytes(palette[i]).hex()}", i) for i in self._values.values()]
+        self.indices = dict(colours) if len(dict(colours)) == len(colours) else {}
+        """Where a palette file is read by index, and its colours tell the indices apart: the index of each."""
 
     def draw(self, keys: Collection[Key]) -> Raster:
         mask = np.zeros(self._voxels.shape, bool)
@@ -72,7 +77,10 @@ class LabelMap:
         return Raster(mask, self._grid)
 
     def _key(self, value: int) -> Key:
-        return f"#{value:06x}" if self._by_colour else value
+        if not self._by_colour:
+            return value
+        grey = value & 0xFF
+        return grey if value == grey * 0x010101 and grey in self._mapped else f"#{value:06x}"
 
 
 def _distinct(voxels: NDArray[Any]) -> NDArray[Any]:
@@ -86,8 +94,24 @@ def _visible(colours: NDArray[Any]) -> NDArray[Any]:
     return colours[..., :3] * (colours[..., 3:] > 0) if colours.shape[-1] == 4 else colours
 
 
+def _border_share(voxels: NDArray[Any]) -> float:
+    return float(np.concatenate([voxels[0, 0], voxels[0, -1], voxels[0, :, 0], voxels[0, :, -1]]).astype(bool).mean())
+
+
+def _facing_up(raster: Raster) -> NDArray[Any]:
+    """In a TIFF whose 0 is white, some programs mean the stored values and others the displayed ones."""
+    share = _border_share(raster.voxels)
+    if raster.white is None or share <= 0.5:
+        return raster.voxels
+    if share <= _WHOLE_BORDER:
+        raise RampError(
+            "displays 0 as white, and its border does not tell which side is the structure. Save it as PNG."
+        )
+    return raster.white - raster.voxels
+
+
 def _brightness(raster: Raster) -> NDArray[Any]:
-    voxels = raster.voxels
+    voxels = _facing_up(raster) if raster.white else raster.voxels
     if raster.palette is not None:
         shown = raster.palette[voxels]
         if (shown == shown[0, 0, 0]).all() and np.ptp(voxels):

@@ -43,7 +43,7 @@ class Axes:
         start, stop = (
             (length - slices.stop, length - slices.start) if self.flipped[axis] else (slices.start, slices.stop)
         )
-        return SliceRange(axis=axis, start=start, stop=stop)
+        return SliceRange(axis=axis, start=start, stop=stop, from_end=slices.from_end != self.flipped[axis])
 
     def inverse(self) -> Self:
         order = tuple(self.order.index(axis) for axis in range(3))
@@ -88,6 +88,14 @@ def orientation_code(grid: Grid) -> str:
     """Where columns, rows and slices point, such as 'LPS'."""
     code = sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(grid.direction[:, ::-1].ravel().tolist())
     return f"{code} oblique" if np.abs(grid.direction).max(axis=0).min() < _OBLIQUE else str(code)
+
+
+def coded_axes(code: str) -> Reading:
+    """A reading that turns every volume to an orientation such as 'RAS'."""
+    if sorted("RLAPSI".find(letter) // 2 for letter in code.upper()) != [0, 1, 2]:
+        raise RampError(f"--orientation is '{code}'. Give one each of R or L, A or P, and S or I, such as RAS.")
+    cosines = sitk.DICOMOrientImageFilter.GetDirectionCosinesFromOrientation(code.upper())
+    return Reading(dimensions=3, stack_axes=tuple(np.reshape(cosines, (3, 3))[:, ::-1].ravel().tolist()))
 
 
 def thick_axis(grid: Grid) -> int | None:

@@ -18,6 +18,12 @@ class Canvas:
         self._config = config
         self._sizes: dict[str, int] = {}
 
+    def absorb(self, outer: str, patch: Patch) -> None:
+        """Add the voxels to an outer region, where no structure has them."""
+        area = self.labels[patch.box]
+        area[patch.voxels & (area == 0)] = self._config.value(outer)
+        self._sizes.setdefault(outer, int(np.count_nonzero(patch.voxels)))
+
     def paint(self, structure: str, patch: Patch) -> None:
         """Outer regions must be painted first."""
         config, area = self._config, self.labels[patch.box]

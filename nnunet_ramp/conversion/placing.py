@@ -91,8 +91,8 @@ def _filter(picture: Image.Image, size: tuple[int, int]) -> Image.Resampling:
 def _by_position(patch: Patch, grid: Grid, image: Grid, notes: set[str]) -> Patch:
     if grid.in_doubt or image.in_doubt:
         raise RampError(
-            "is not on its image's grid, and one of the two has a qform and an sform that disagree, so its place is "
-            "in doubt. Save both files again from a viewer in which they align."
+            "is not on its image's grid, and one of the two has a qform and an sform that disagree (with each other or "
+            "with pixdim), so its place is in doubt. Save both files again from a viewer in which they align."
         )
     # A blank header can be true, but only where the image's own header bears it out.
     cut_from_mask = np.allclose(image.spacing, 1) and not image.has_blank_header and _encloses(grid, image)

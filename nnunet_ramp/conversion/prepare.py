@@ -9,12 +9,14 @@ from functools import partial
 from math import prod
 from pathlib import Path
 
+from nnunet_ramp.annotation.table import Reading
 from nnunet_ramp.conversion.convert import BYTES_PER_VOXEL
 from nnunet_ramp.conversion.faults import Faults
 from nnunet_ramp.conversion.formats.files import PICTURES
 from nnunet_ramp.conversion.grid import MAX_PIXELS, Grid
 from nnunet_ramp.conversion.layout import Layout, side
 from nnunet_ramp.conversion.new_scans import ORIGINALS_FILE, find_scans
+from nnunet_ramp.conversion.orientation import coded_axes
 from nnunet_ramp.conversion.readings import layout_of
 from nnunet_ramp.conversion.scans import read_channels, scan_header
 from nnunet_ramp.errors import RampError
@@ -40,6 +42,7 @@ def prepare(
     *,
     size: tuple[int, int] | None = None,
     any_size: bool = False,
+    orientation: str | None = None,
     overwrite: bool = False,
     workers: int | None = None,
 ) -> Prepared:
@@ -47,24 +50,17 @@ def prepare(
 
     `input` is an image, a DICOM folder, a folder of either, or a pattern with `{case}`; one pattern per channel.
     Where a 2D dataset was not scaled, images far from its size need `size`, or `any_size` to stay as they are.
+    A model that does not say how its training volumes were stored needs their `orientation`, such as 'RAS'.
     """
     layout, channels = layout_of(Dataset.find(dataset))
-    flat = layout.reading.dimensions == 2 or (layout.reading.dimensions is None and layout.ending in PICTURES)
-    if size is not None:
-        if not flat or layout.reading.size is not None or min(size) < 1 or prod(size) > MAX_PIXELS:
-            raise RampError("--size takes the rows and columns for a 2D dataset that was converted without `size`.")
-        layout = replace(layout, reading=layout.reading.model_copy(update={"size": tuple(size), "sides": None}))
-    elif any_size:
-        layout = replace(layout, reading=layout.reading.model_copy(update={"sides": None}))
-    if not flat and layout.ending in PICTURES:
-        raise RampError("The dataset is of 3D TIFF files, which cannot be written. Name the scans as nnU-Net asks.")
+    layout = _with_options(layout, size, orientation)
     output = Path(output).absolute()
     _check_output(output, overwrite)
     faults = Faults()
     skipped: list[Path] = []
     inputs = [str(own) for own in ([input] if isinstance(input, Path | str) else input)]
-    scans = find_scans(inputs, channels, flat, faults, skipped)
-    checked = map_cases(partial(_check, layout, flat), list(scans.values()), "Reading headers", workers=workers)
+    scans = find_scans(inputs, len(channels), layout.reading.dimensions == 2, faults, skipped)
+    checked = map_cases(partial(_check, layout, any_size), list(scans.values()), "Reading headers", workers=workers)
     faults += [own for own in checked if isinstance(own, str)]
     faults.raise_any()
     grids = {case: grid for case, grid in zip(scans, checked, strict=True) if isinstance(grid, Grid)}
@@ -74,7 +70,7 @@ def prepare(
             [(case, scans[case], grid) for case, grid in grids.items()],
             "Preparing",
             workers=workers,
-            bytes_each=max(prod(grid.shape) for grid in grids.values()) * BYTES_PER_VOXEL * channels,
+            bytes_each=max(prod(grid.shape) for grid in grids.values()) * BYTES_PER_VOXEL * len(channels),
         )
         Faults(fault for own in results for fault in own).raise_any()
         originals = {
@@ -86,7 +82,7 @@ def prepare(
             }
             for case, grid in grids.items()
         }
-        write_json(staging / ORIGINALS_FILE, {"ending": layout.ending, "channels": channels, "cases": originals})
+        write_json(staging / ORIGINALS_FILE, {"ending": layout.ending, "channels": len(channels), "cases": originals})
     return Prepared({case: paths[0] for case, paths in scans.items()}, skipped)
 
 
@@ -117,6 +113,26 @@ def visible_files(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("[!.]*")}
 
 
+def _with_options(layout: Layout, size: tuple[int, int] | None, orientation: str | None) -> Layout:
+    reading = layout.reading
+    if reading.dimensions == 3 and layout.ending in PICTURES:
+        raise RampError("The dataset is of 3D TIFF files, which cannot be written. Name the scans as nnU-Net asks.")
+    if size is not None:
+        if reading.sides is None or min(size) < 1 or prod(size) > MAX_PIXELS:
+            raise RampError("--size takes the rows and columns for a 2D dataset with no `size` or spacing of its own.")
+        reading = Reading(dimensions=2, size=size)
+    if reading.dimensions == 3 and reading.stack_axes is None and not layout.reorients:
+        if orientation is None:
+            raise RampError(
+                "The model does not say in which orientation its training volumes were stored, and in another one its "
+                "masks would be wrong. Ask its maker, and pass it, such as --orientation RAS."
+            )
+        reading = coded_axes(orientation)
+    elif orientation is not None:
+        raise RampError("--orientation is for a 3D model that does not say how to turn its scans. Leave it out here.")
+    return replace(layout, reading=reading)
+
+
 def _check_output(output: Path, overwrite: bool) -> None:
     if not (present := visible_files(output)):
         return
@@ -130,16 +146,21 @@ def _check_output(output: Path, overwrite: bool) -> None:
     raise RampError(f"{output} holds other files, which nnU-Net might take for scans. Name a new or empty folder.")
 
 
-def _check(layout: Layout, flat: bool, paths: tuple[Path, ...]) -> Grid | str:
+def _check(layout: Layout, any_size: bool, paths: tuple[Path, ...]) -> Grid | str:
     """The scan's grid, or its fault."""
     try:
         grid = scan_header(paths).grid
     except RampError as error:
         return str(error)
-    if grid.is_2d != flat and (flat or layout.reading.dimensions):
+    if grid.is_2d != (layout.reading.dimensions == 2):
         kinds = ("2D image", "3D volumes") if grid.is_2d else ("3D volume", "2D images")
         return f"{paths[0]} is a {kinds[0]} ({grid.size}), and the dataset is of {kinds[1]}. Leave it out."
-    sides = layout.reading.sides
+    if layout.needs_spacing and grid.has_blank_header:
+        return (
+            f"{paths[0]} gives no pixel spacing, by which nnU-Net scales this dataset's images. "
+            "Pass the DICOM file, or save it as NIfTI or NRRD with its spacing."
+        )
+    sides = None if any_size else layout.reading.sides
     if sides is not None and not sides[0] / _FAR_OFF <= side(grid) <= sides[1] * _FAR_OFF:
         return (
             f"{paths[0]} is {grid.size} pixels, and the training images were about {sides[0]} to {sides[1]} a side. "
@@ -148,7 +169,7 @@ def _check(layout: Layout, flat: bool, paths: tuple[Path, ...]) -> Grid | str:
     return grid
 
 
-def _write(layout: Layout, channels: int, folder: Path, job: tuple[str, tuple[Path, ...], Grid]) -> Faults:
+def _write(layout: Layout, channels: Sequence[str], folder: Path, job: tuple[str, tuple[Path, ...], Grid]) -> Faults:
     case, paths, grid = job
     faults = Faults()
     with faults.gathering():

@@ -85,15 +85,16 @@ def weak_labels(cells: Mapping[str, Cell], header: Header, case: str) -> dict[st
     for name, cell in cells.items():
         if isinstance(cell, range):
             where = f"The presence table puts {name} of {case} in slices {cell.start + 1}..{cell.stop}, but"
-            order = range(header.grid.shape[0]) if header.slice_order is None else header.slice_order
+            length = header.grid.shape[0]
             if header.grid.is_2d:
                 raise RampError(f"{where} the image is 2D. Write yes.")
-            if cell.stop > header.grid.shape[0]:
-                raise RampError(f"{where} the image has {header.grid.shape[0]}. Mend the range.")
-            slices = order[cell.start : cell.stop]
-            if not slices or max(slices) - min(slices) >= len(slices):
+            if cell.stop > length:
+                raise RampError(f"{where} the image has {length}. Mend the range.")
+            from_end = header.slice_order == tuple(reversed(range(length)))
+            if not from_end and header.slice_order not in (None, tuple(range(length))):
                 raise RampError(f"{where} the series' InstanceNumbers do not follow its slices. Write yes.")
-            labels[name] = SliceRange(axis=0, start=min(slices), stop=max(slices) + 1)
+            start = length - cell.stop if from_end else cell.start
+            labels[name] = SliceRange(axis=0, start=start, stop=start + len(cell), from_end=from_end)
         elif cell is not None:
             labels[name] = cell
     return labels

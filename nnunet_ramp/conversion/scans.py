@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 from nnunet_ramp.conversion.faults import blaming
 from nnunet_ramp.conversion.formats.files import read_header, read_raster
 from nnunet_ramp.conversion.grid import Grid, Header, Raster
+from nnunet_ramp.conversion.names import plain
 from nnunet_ramp.conversion.orientation import Axes, matching_axes, squared
 from nnunet_ramp.errors import RampError
+
+_COLOURS = frozenset({"r", "g", "b", "red", "green", "blue", "rgbto01"})
 
 
 def scan_header(paths: Sequence[Path]) -> Header:
@@ -27,14 +30,16 @@ def scan_header(paths: Sequence[Path]) -> Header:
     return replace(headers[0], dtype=np.result_type(*(header.dtype for header in headers)))
 
 
-def read_channels(paths: Sequence[Path], count: int, grid: Grid) -> list[NDArray[Any]]:
-    """`count` arrays on `grid`: one per file, or the red, green and blue of a single picture."""
+def read_channels(paths: Sequence[Path], names: Sequence[str], grid: Grid) -> list[NDArray[Any]]:
+    """An array on `grid` for each name: one per file, or the red, green and blue of a single picture."""
     channels = []
     for path in paths:
         with blaming(path):
             raster = read_raster(path)
             axes = _channel_axes(raster.grid, grid, paths[0])
-            channels += [axes.of_array(own) for own in _split(_as_displayed(raster), count if len(paths) == 1 else 1)]
+            channels += [
+                axes.of_array(own) for own in _split(_as_displayed(raster), names if len(paths) == 1 else names[:1])
+            ]
     return channels
 
 
@@ -75,9 +80,10 @@ def _as_displayed(raster: Raster) -> NDArray[Any]:
     return voxels
 
 
-def _split(voxels: NDArray[Any], count: int) -> list[NDArray[Any]]:
+def _split(voxels: NDArray[Any], names: Sequence[str]) -> list[NDArray[Any]]:
+    count = len(names)
     if voxels.ndim == 3:
-        if count > 1 and (count != 3 or len(voxels) > 1):
+        if count > 1 and (len(voxels) > 1 or not _COLOURS.issuperset(map(plain, names))):
             raise RampError(f"holds one channel, and the dataset has {count}. Give one pattern per channel.")
         return [voxels] * count
     if count == 1:

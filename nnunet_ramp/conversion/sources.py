@@ -71,8 +71,10 @@ class Source(_Strict):
     empty: Annotated[dict[str, Meaning], BeforeValidator(_per_structure)] = {}
     spacing: tuple[PositiveFloat, PositiveFloat] | None = None
 
-    def meaning_of_empty(self, structure: str) -> str | None:
-        return self.empty.get(structure, self.empty.get(""))
+    def meaning_of_empty(self, structure: str, part_missing: bool = False) -> str | None:
+        """A missing file or ROI is more often forgotten than absent, so one 'absent' for all does not cover it."""
+        for_all = self.empty.get("")
+        return self.empty.get(structure, None if part_missing and for_all == "absent" else for_all)
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -25,6 +25,8 @@ from nnunet_ramp.conversion.scans import pixel_spacing, read_channels, scan_sign
 from nnunet_ramp.conversion.sources import Sources
 from nnunet_ramp.storage.intensity import CaseIntensity, measure_intensity
 
+_FATES = {"absent": "taken for the whole", "unknown": "dropped"}
+
 
 @dataclass
 class Outcome:
@@ -33,6 +35,8 @@ class Outcome:
     ambiguous: list[str] = field(default_factory=list)
     values: list[Key] | None = None
     """What the case's label map holds, if it has one that could be read."""
+    indices: dict[str, int] = field(default_factory=dict)
+    """The index of each colour, if that is a palette file and read by index."""
     overlaps: dict[tuple[str, str], tuple[int, float]] = field(default_factory=dict)
     record: CaseRecord | None = None
     facts: ScanFacts | None = None
@@ -57,7 +61,7 @@ class Store:
         with outcome.faults.gathering():
             labels = self._paint(case, header, outcome)
         with outcome.faults.gathering():
-            channels = read_channels(case.images, len(self.config.channels), header.grid)
+            channels = read_channels(case.images, self.config.channels, header.grid)
         if channels is not None and labels is not None:
             outcome.signature = scan_signature(channels[0])
             self._write(case, header, [self.layout.image(own, header.grid) for own in channels], labels, outcome)
@@ -67,28 +71,40 @@ class Store:
         size, shape = self.layout.reading.size, header.grid.shape
         canvas = Canvas(shape if size is None else (1, *size), self.config)
         files = CaseOutlines(case, header)
-        outcome.values = None if files.label_map is None else files.label_map.keys
+        if files.label_map is not None:
+            outcome.values, outcome.indices = files.label_map.keys, files.label_map.indices
 
         def scaled(patch: Patch) -> Patch:
             return patch if canvas.labels.shape == shape else scale(patch, shape, canvas.labels.shape)
 
-        outlines = {}
+        outlines, kept = {}, []
         for name in self.scheme.structures:
             with outcome.faults.gathering():
                 if (drawn := files.draw(name)) is None:
                     continue
                 patch, whole = drawn
                 outlines[name] = Outline(patch.box if patch else None, whole)
-                if patch and outlines[name].meaning(case.weak.get(name), case.empty.get(name)) != "unknown":
-                    with blaming(next(filter(None, (*case.masks.get(name, ()), case.labels)))):
+                meaning = outlines[name].meaning(case.weak.get(name), case.empty.get(name))
+                if meaning != "unknown":
+                    kept.append(name)
+                if patch is None:
+                    continue
+                if meaning in _FATES:
+                    files.notes.add(f"Outlines of {name} that lack a part, {_FATES[meaning]}")
+                with blaming(next(filter(None, (*case.masks.get(name, ()), case.labels)))):
+                    if name in kept:
                         canvas.paint(name, scaled(patch))
+                    elif around := [outer for outer in kept if name in self.config.inside(outer)]:
+                        canvas.absorb(around[-1], scaled(patch))
         if case.ignore and self.scheme.ignore and (patch := files.draw_values([case.ignore])):
             with blaming(case.labels or case.images[0]):
                 patch = scaled(patch)
             canvas.labels[patch.box][patch.voxels] = self.scheme.ignore
         outcome.notes, outcome.overlaps = files.notes, canvas.overlaps
         known, outcome.ambiguous = weigh(case.name, self.scheme, outlines, case.weak, case.empty, outcome.faults)
-        spacing = (case.spacing or pixel_spacing(header.grid)) if header.grid.is_2d else None
+        spacing = (pixel_spacing(header.grid) or case.spacing) if header.grid.is_2d else None
+        if spacing and case.spacing and not np.allclose(spacing, case.spacing, rtol=1e-3):
+            outcome.notes.add("Images that give their own spacing, used in place of `spacing`")
         outcome.record = CaseRecord(
             source=f"{case.source}_{case.subsource}" if case.subsource else case.source,
             model_labelled=tuple(name for name in case.model_labelled if name in known["annotated"]),

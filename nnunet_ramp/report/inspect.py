@@ -32,9 +32,15 @@ class RangeEnds:
 
     case: str
     structure: str
-    length: int
+    first: int
+    last: int
+    """Counted from 1 in the original file, as in the presence table."""
     indices: list[int]
     pictures: list[Picture]
+
+    @property
+    def length(self) -> int:
+        return self.last - self.first + 1
 
 
 @dataclass(frozen=True)
@@ -124,17 +130,14 @@ def _overlay(scans: Scans, case: str) -> Picture:
 def _ends(scans: Scans, case: str, structure: str, span: SliceRange) -> RangeEnds:
     (image, grid), labels = scans.image(case), scans.labels(case)
     window = tuple(np.percentile(image[::2, ::2, ::2], (0.5, 99.5)))
-    slices = [
-        (span.start - 1, "Just outside: absent"),
-        (span.start, "One end: present"),
-        (span.stop - 1, "Other end: present"),
-        (span.stop, "Just outside: absent"),
-    ]
+    in_original_order = range(image.shape[span.axis])[:: -1 if span.from_end else 1]
+    first, last = sorted(in_original_order.index(index) + 1 for index in (span.start, span.stop - 1))
     indices, pictures = [], []
-    for index, caption in slices:
-        if 0 <= index < image.shape[span.axis]:
-            plane = Plane(grid, span.axis, index)
+    for number in (first - 1, first, last, last + 1):
+        if 1 <= number <= len(in_original_order):
+            plane = Plane(grid, span.axis, in_original_order[number - 1])
             masks = outlines(scans.scheme, plane.cut(labels), scans.table.cases[case].annotated)
-            indices.append(index)
+            caption = f"Slice {number}: {'present' if first <= number <= last else 'absent'}"
+            indices.append(plane.index)
             pictures.append(slice_picture(caption, plane, plane.cut(image), masks, window=window))
-    return RangeEnds(case, structure, span.stop - span.start, indices, pictures)
+    return RangeEnds(case, structure, first, last, indices, pictures)

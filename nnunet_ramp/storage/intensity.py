@@ -46,9 +46,12 @@ class CaseIntensity:
         return replace(self, **{name: tuple(own[axis] for axis in order) for name, own in sizes.items()})  # type: ignore[arg-type]
 
 
+def channel_names(dataset_json: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple((dataset_json.get("channel_names") or dataset_json["modality"]).values())
+
+
 def ct_channels(dataset_json: Mapping[str, Any]) -> list[int]:
-    names = dataset_json.get("channel_names") or dataset_json["modality"]
-    return [index for index, name in enumerate(names.values()) if name.casefold() == "ct"]
+    return [index for index, name in enumerate(channel_names(dataset_json)) if name.casefold() == "ct"]
 
 
 def measure_intensity(

@@ -113,6 +113,10 @@ def test_two_series_in_a_folder_are_an_error(ct):
     assert "2 DICOM series" in refusal(WITH_MASK)
 
 
+def test_a_pattern_for_the_slices_of_a_series_is_one_fault(ct):
+    assert refusal(WITH_MASK.replace("/ct", "/ct/*.dcm")).count("end it at the folder") == 1
+
+
 def test_a_missing_slice_is_an_error(ct):
     shutil.rmtree("1/ct")
     write_series("1/ct", ct[:3] + ct[4:])
@@ -217,6 +221,7 @@ def test_half_of_a_structure_of_two_names_is_not_taken_for_the_whole():
         write(f"{case}/labels.dcm", structure_set(regions))
     body = NAMED + 'map = { lungs = ["Lung_L", "Lung_R"] }'
     assert "lungs: a_2" in refusal(body, ["lungs"])
+    assert "lungs: a_2" in refusal(body + '\nempty = "absent"', ["lungs"])
     result = converted(body + '\nempty = "unknown"', ["lungs"])
     assert (labels(result).sum(), labels(result, "a_2").sum()) == (72, 0)
     assert result.table.cases["a_2"].annotated == ()
@@ -247,7 +252,7 @@ def test_a_slice_range_counts_in_instance_number_order():
     save("1/heart.nii.gz", HEART)
     Path("presence.csv").write_text("case,heart\n2,1..3\n")
     result = converted(WITH_MASK, top='presence = "presence.csv"')
-    assert result.table.cases["a_2"].presence == {"heart": SliceRange(axis=0, start=5, stop=8)}
+    assert result.table.cases["a_2"].presence == {"heart": SliceRange(axis=0, start=5, stop=8, from_end=True)}
 
 
 def test_patients_are_grouped_by_id_and_no_identifier_is_written(workspace):
@@ -269,3 +274,26 @@ def test_patients_in_the_pattern_overrule_an_anonymisers_placeholder():
         save(f"{patient}/{case}/heart.nii.gz", HEART)
     result = converted(WITH_MASK.replace("{case}", "{patient}/{case}"))
     assert [record.patient for record in result.table.cases.values()] == [1, 1, None]
+
+
+def test_one_patient_under_another_name_in_each_source_stays_in_one_fold():
+    for seed, (folder, patient) in enumerate({"a/p/1": "X", "a/q/2": "Y", "b/r/3": "X"}.items()):
+        write_series(f"{folder}/ct", series(noise(seed), PatientID=patient))
+        save(f"{folder}/heart.nii.gz", HEART)
+    first, second = (WITH_MASK.replace("{case}", source + "/{patient}/{case}") for source in "ab")
+    result = converted(f"{first}\n[sources.b]\n{second}")
+    assert sorted(split["val"] for split in result.splits) == [["a_1", "b_3"], ["a_2"]]
+
+
+def test_contours_on_every_other_slice_are_not_taken_for_the_whole(ct):
+    write("1/labels.dcm", structure_set({"Heart": [rectangle(index, (3, 9), (4, 10)) for index in (0, 2, 4, 6)]}))
+    assert "one slice in 2" in refusal(NAMED)
+
+
+def test_the_spacing_setting_is_for_files_that_give_none():
+    for case, spacing in enumerate(([0.2, 0.1], None, [0, 0])):
+        write(f"{case}.dcm", dicoms.radiograph(noise(case, (20, 24), np.uint16), PixelSpacing=spacing))
+        save(f"{case}.png", FLAT_HEART)
+    result = converted('images = "{case}.dcm"\nmasks = { heart = "{case}.png" }\nspacing = [0.5, 0.5]')
+    assert [record.spacing for record in result.table.cases.values()] == [(0.2, 0.1), (0.5, 0.5), (0.5, 0.5)]
+    assert "in place of `spacing`: a_0" in result.summary

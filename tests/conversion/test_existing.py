@@ -167,7 +167,7 @@ def test_annotate_takes_each_case_from_a_table():
     Path("t.csv").write_text("case;lung\n2;no\n3;1..2\n4;\n")
     cases = annotate(1, table="t.csv").table.cases
     assert [cases[case].annotated for case in "234"] == [("heart", "lung"), ("heart",), ("heart",)]
-    assert cases["3"].presence == {"lung": SliceRange(axis=0, start=6, stop=8)}
+    assert cases["3"].presence == {"lung": SliceRange(axis=0, start=6, stop=8, from_end=True)}
 
 
 def test_planning_works_after_annotate_although_a_random_split_was_there(workspace):
@@ -183,3 +183,10 @@ def test_planning_works_after_annotate_although_a_random_split_was_there(workspa
     assert json.loads((preprocessed / "splits_final.json").read_text()) == result.splits
     assert sorted(map(len, held_out(result))) == [1, 2, 2, 2, 2]
     assert [path.read_text() for path in workspace.glob("preprocessed/replaced/*/*/splits_final.json")] == [old]
+
+
+def test_a_value_that_the_dataset_does_not_declare_is_listed():
+    write_raw("Dataset001_A", {"heart": 1, "ignore": 2}, {"x": HEART + 7 * LUNG, "y": HEART + 2 * LUNG})
+    result = merge([1], 2)
+    same(labels(result, "A_x"), HEART)
+    assert "left as background: 7 (in 1)." in result.summary

@@ -215,3 +215,42 @@ def test_a_tiff_stack_is_refused():
     tifffile.imwrite(save("i/1.tif", GREY), np.stack([GREY] * 5))
     save("m/1.png", WHITE)
     assert "several pages" in refusal(IMAGES)
+
+
+@pytest.mark.parametrize("body", [MASKS, MAP + "{ heart = 1 }"])
+@pytest.mark.parametrize("bits", [FLAT_HEART == 1, FLAT_HEART == 0], ids=["as stored", "as displayed"])
+def test_a_one_bit_tiff_whose_zero_is_white_marks_the_side_that_is_not_the_border(body, bits):
+    save("1.png", GREY)
+    tifffile.imwrite(save("m/1.tif", WHITE), bits, photometric="miniswhite")
+    same(labels(converted(body)), FLAT_HEART)
+
+
+def test_a_tiff_whose_zero_is_white_is_refused_where_its_border_does_not_tell():
+    save("1.png", GREY)
+    tifffile.imwrite(save("m/1.tif", WHITE), np.indices(GREY.shape)[0] < 15, photometric="miniswhite")
+    assert "which side is the structure" in refusal(MASKS)
+
+
+def test_palettes_that_number_their_colours_differently_are_not_read_by_index():
+    black, red, blue = (0, 0, 0), (255, 0, 0), (0, 0, 255)
+    for case in "12":
+        save(f"{case}.png", GREY + int(case))
+    save("m/1.png", paletted(FLAT_HEART + 2 * FLAT_LUNG, [black, red, blue]))
+    save("m/2.png", paletted(2 * FLAT_HEART + FLAT_LUNG, [black, blue, red]))
+    assert "#0000ff is 2 in a_1 and 1 in a_2" in refusal(MAP + "{ heart = 1, lung = 2 }", ["heart", "lung"])
+    result = converted(MAP + '{ heart = "#ff0000", lung = "#0000ff" }', ["heart", "lung"])
+    same(labels(result, "a_2"), FLAT_HEART + 2 * FLAT_LUNG)
+
+
+def test_a_grey_value_is_found_beside_a_colour():
+    for case, red in (("1", WHITE), ("2", WHITE + 255 * FLAT_LUNG)):
+        save(f"{case}.png", GREY + int(case))
+        save(f"m/{case}.png", np.dstack([red, WHITE, WHITE]))
+    same(labels(converted(MAP + '{ heart = 255 }\nempty = "absent"'), "a_2"), FLAT_HEART)
+
+
+def test_a_grey_picture_stands_for_red_green_and_blue_but_for_no_other_channels():
+    save("1.png", GREY)
+    save("m/1.png", WHITE)
+    assert "holds one channel, and the dataset has 3" in refusal(MASKS, channels=["T1", "T2", "FLAIR"])
+    same(pixels(converted(MASKS, channels=["R", "G", "B"]), channel=2), GREY)

@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -14,10 +16,12 @@ from nnunet_ramp.annotation.table import without_case_names
 from nnunet_ramp.conversion.prepare import prepare
 from nnunet_ramp.conversion.restore import restore
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.storage.folders import Dataset
 from tests.conversion import dicoms
 from tests.conversion.files import (
     FLAT_HEART,
     HEART,
+    SPACING,
     as_nnunet_reads,
     contents,
     converted,
@@ -178,3 +182,81 @@ def test_only_an_earlier_output_is_ever_replaced():
     prepare(501, "i/1.nii.gz", "scans", overwrite=True)
     assert sorted(os.listdir("scans")) == ["1_0000.nii.gz", "originals.json"]
     assert contents("i") == originals
+
+
+def flat(array, spacing):
+    image = sitk.GetImageFromArray(array)
+    image.SetSpacing(spacing)
+    return image
+
+
+def stock_dataset(image, ending=".nii.gz", left="raw"):
+    """A dataset with no table, of which the raw data, the preprocessed data or only a model is left."""
+    dataset = Dataset("Dataset001_Stock")
+    for case in range(2):
+        save(dataset.raw / f"imagesTr/{case}_0000{ending}", image)
+        save(dataset.raw / f"labelsTr/{case}{ending}", image > 100)
+    content = {"channel_names": {"0": "MR"}, "labels": {"background": 0, "heart": 1}, "file_ending": ending}
+    (dataset.raw / "dataset.json").write_text(json.dumps(content | {"numTraining": 2}))
+    if left != "raw":
+        stock.plan_and_preprocess(1, configurations=())
+        shutil.copytree(dataset.raw / "labelsTr", dataset.preprocessed / "gt_segmentations", dirs_exist_ok=True)
+        shutil.rmtree(dataset.raw)
+    if left == "model":
+        model = dataset.model_folder("nnUNetTrainer", "nnUNetPlans", "2d")
+        model.mkdir(parents=True)
+        shutil.copy(dataset.preprocessed / "dataset.json", model)
+        shutil.copy(dataset.preprocessed / "nnUNetPlans.json", model / "plans.json")
+        shutil.rmtree(dataset.preprocessed)
+    return dataset
+
+
+@pytest.mark.parametrize("left", ["raw", "preprocessed", "model"])
+def test_a_2d_dataset_that_is_resampled_by_spacing_takes_only_scans_that_have_one(left):
+    stock_dataset(flat(PICTURE, (0.2, 0.2)), left=left)
+    with pytest.raises(RampError, match="gives no pixel spacing"):
+        prepare(1, save("x.png", PICTURE), "scans")
+    dicoms.write("x.dcm", dicoms.radiograph(PICTURE.astype(np.uint16), PixelSpacing=[0.25, 0.5]))
+    with pytest.raises(RampError, match="--size"):
+        prepare(1, "x.dcm", "scans", size=(20, 24))
+    prepare(1, "x.dcm", "scans")
+    assert sitk.ReadImage("scans/x_0000.nii.gz").GetSpacing() == (0.5, 0.25)
+
+
+@pytest.mark.parametrize("left", ["raw", "preprocessed", "model"])
+def test_a_2d_dataset_without_spacing_takes_scans_pixel_for_pixel(left):
+    stock_dataset(flat(PICTURE, (1, 1)), left=left)
+    save("new/png.png", PICTURE)
+    dicoms.write("new/dicom.dcm", dicoms.radiograph(PICTURE.astype(np.uint16), PixelSpacing=[0.2, 0.2]))
+    for case in prepare(1, "new", "scans").cases:
+        image = sitk.ReadImage(f"scans/{case}_0000.nii.gz")
+        assert (image.GetSpacing(), image.GetSize()) == ((1, 1), (24, 20))
+    with pytest.raises(RampError, match="--size ROWS COLUMNS"):
+        prepare(1, save("big.png", np.kron(PICTURE, np.ones((4, 4), np.uint8))), "more")
+
+
+@pytest.mark.parametrize("ending", [".nii.gz", ".nrrd"])
+def test_a_coronal_slice_keeps_its_place_through_prediction(ending):
+    dataset = stock_dataset(flat(PICTURE, SPACING[:2]), ending)
+    stock.plan_and_preprocess(1, configurations=())
+    dicoms.write("x.dcm", dicoms.series(SCAN[1:2], tilted(90))[0])
+    prepare(1, "x.dcm", "scans")
+    predict_bright(SimpleNamespace(dataset=dataset))
+    restore("scans", "predictions", "masks")
+    for path in (f"predictions/x{ending}", "masks/x.nii.gz"):
+        same(laid_on(sitk.ReadImage(path), volume(HEART[1:2], tilted(90))), HEART[1:2])
+
+
+@pytest.mark.parametrize("left", ["preprocessed", "model"])
+def test_volumes_are_never_passed_on_in_an_orientation_that_a_stock_model_may_not_know(left):
+    trained_on = sitk.DICOMOrient(volume(SCAN), "RAS")
+    stock_dataset(trained_on, left=left)
+    save("x.nrrd", SCAN)
+    given = {"orientation": "ras"} if left == "model" else {}
+    with pytest.raises(RampError, match="--orientation"):
+        prepare(1, "x.nrrd", "scans", orientation=None if given else "LPS")
+    with pytest.raises(RampError, match="is a 2D image"):
+        prepare(1, save("x.png", PICTURE), "scans", **given)
+    prepare(1, "x.nrrd", "scans", **given)
+    same(sitk.GetArrayFromImage(sitk.ReadImage("scans/x_0000.nii.gz")), sitk.GetArrayFromImage(trained_on))
+    assert nibabel.aff2axcodes(nibabel.load("scans/x_0000.nii.gz").affine) == tuple("RAS")

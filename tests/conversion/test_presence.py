@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from nnunet_ramp.conversion.faults import Faults
 from nnunet_ramp.conversion.presence import read_presence
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.report.inspect import inspect
 from tests.conversion.files import HEART, LUNG, as_nnunet_reads, converted, noise, refusal, save, tilted, volume
 
 CASES = {"a_007": ("a", "007"), "a_12": ("a", "12"), "a_Zoe": ("a", "Zoë")}
@@ -169,3 +170,20 @@ def test_a_slice_range_follows_its_slices_through_every_reorientation(oblique):
             slices = result.table.cases[prefix + code].presence["heart"]
             bright = (np.moveaxis(seen, slices.axis, 0) == 1000).all(axis=(1, 2))
             assert np.flatnonzero(bright).tolist() == [slices.start, slices.stop - 1]
+            assert (len(bright) - slices.stop if slices.from_end else slices.start) == 1
+
+
+def test_inspect_numbers_the_ends_of_a_range_as_the_table_does():
+    scan = np.broadcast_to(np.arange(1, 9, dtype=np.int16)[:, None, None] * 10, HEART.shape)
+    save("1/ct.nii.gz", volume(scan, np.diag([1, 1, -1])))
+    save("2/ct.nii.gz", noise())
+    save("2/heart.nii.gz", HEART)
+    Path("presence.csv").write_text("case,heart\n1,2..4\n")
+    result = converted(BODY, top=TOP)
+    inspection = inspect(501)
+    (ends,) = inspection.ranges
+    captions = ["Slice 1: absent", "Slice 2: present", "Slice 4: present", "Slice 5: absent"]
+    assert [picture.caption for picture in ends.pictures] == captions
+    seen, _ = as_nnunet_reads(result, result.dataset.raw / "imagesTr/a_1_0000.nii.gz")
+    assert seen[ends.indices, 0, 0].tolist() == [10, 20, 40, 50]
+    assert "2..4 (3 slices)" in inspection.path.read_text()

@@ -73,7 +73,8 @@ def test_a_structure_of_several_files_needs_them_all():
     save_case("2", 2, upper=HEART)
     body = 'images = "{case}/ct.nii.gz"\nmasks = { lung = ["{case}/upper.nii.gz", "{case}/lower.nii.gz"] }\n'
     assert "lung: a_2" in refusal(body, ["lung"])
-    result = converted(body + 'empty = "absent"', ["lung"])
+    assert "lung: a_2" in refusal(body + 'empty = "absent"', ["lung"])
+    result = converted(body + 'empty = { lung = "absent" }', ["lung"])
     same(labels(result), HEART + LUNG)
     same(labels(result, "a_2"), HEART)
 
@@ -208,3 +209,34 @@ def test_names_cannot_lead_out_of_the_dataset(workspace):
     assert (convert(path, 501).dataset.raw / "labelsTr/______b_1.nii.gz").parents[2] == workspace / "raw"
     with pytest.raises(RampError, match="1 to 999"):
         convert(path, 5010)
+
+
+def test_an_inner_region_that_is_dropped_as_incomplete_leaves_no_hole_in_its_parent():
+    solid, cystic = box((4, 5), (13, 15), (15, 18)), box((5, 6), (13, 15), (15, 18))
+    save_case("1", 1, map=LUNG + solid + 2 * cystic)
+    save_case("2", 2, map=LUNG + solid)
+    body = 'images = "{case}/ct.nii.gz"\nlabels = "{case}/map.nii.gz"\nmap = { liver = 1, tumour = [2, 3] }\n'
+    result = converted(body + 'empty = "unknown"', ["liver", "tumour"], 'regions = { liver = "tumour" }')
+    assert result.table.cases["a_2"].annotated == ("liver",)
+    same(labels(result, "a_2"), LUNG)
+
+
+@pytest.mark.parametrize(
+    ("meaning", "kept", "remark"), [("absent", 1, "taken for the whole"), ("unknown", 0, "dropped")]
+)
+def test_an_outline_that_lacks_a_value_is_kept_or_dropped_as_told_and_listed(meaning, kept, remark):
+    save_case("1", 1, map=HEART + 2 * LUNG)
+    save_case("2", 2, map=HEART)
+    body = 'images = "{case}/ct.nii.gz"\nlabels = "{case}/map.nii.gz"\nmap = { heart = [1, 2] }\n'
+    assert "heart: a_2" in refusal(body)
+    result = converted(f'{body}empty = "{meaning}"')
+    same(labels(result, "a_2"), HEART * kept)
+    assert result.table.cases["a_2"].annotated == ("heart",) * kept
+    assert f"Outlines of heart that lack a part, {remark}: a_2" in result.summary
+
+
+def test_a_structure_whose_files_are_named_otherwise_in_a_source_is_listed():
+    save_case("a/1", 1, heart=HEART, lungs=LUNG)
+    save_case("b/1", 2, heart=HEART, lung=LUNG)
+    first, second = (PER_ORGAN.replace("{case}", source + "/{case}") for source in "ab")
+    assert "a has no mask file for: lung" in converted(f"{first}[sources.b]\n{second}", BOTH).summary

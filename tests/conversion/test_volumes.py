@@ -320,3 +320,16 @@ def test_slicer_segments_are_matched_by_name_across_layers():
     same(labels(result, "a_2"), 2 * LUNG)
     assert result.table.cases["a_2"].annotated == ("left_lung",)
     assert "match no structure, left out: table" in result.summary
+
+
+@pytest.mark.parametrize("qform_code", [0, 1])
+def test_an_sform_without_scales_takes_the_spacing_that_nnunet_would_read(qform_code):
+    for path, array in (("i/1.nii", noise()), ("m/1.nii", HEART)):
+        header = nibabel.load(save(path, volume(array, origin=(0, 0, 0)))).header
+        header.set_sform(np.diag([-1, -1, 1, 1]), code=2)
+        header["qform_code"], header["vox_offset"] = qform_code, 352
+        Path(path).write_bytes(header.binaryblock + Path(path).read_bytes()[348:])
+    assert sitk.ReadImage("i/1.nii").GetSpacing() == pytest.approx(SPACING)
+    result = converted(MASKS)
+    assert stored(result, channel=0).GetSpacing() == pytest.approx(SPACING)
+    same(labels(result), HEART)

@@ -88,6 +88,9 @@ def frames_of(path: Path, content: Any) -> list[Frame]:
         cosines = frame_value(content, index, "PlaneOrientationSequence", "ImageOrientationPatient")
         spacing = np.array(frame_value(content, index, "PixelMeasuresSequence", "PixelSpacing") or (1, 1), float)
         located = bool(position and cosines)
+        if not (located or spacing.all()):
+            # Scanned films give 0 for a spacing that is not known.
+            spacing = np.ones(2)
         axes = np.array(cosines, float).reshape(2, 3)[::-1] if located else UPRIGHT[:3, 1:3].T
         slope = frame_value(content, index, "PixelValueTransformationSequence", "RescaleSlope")
         intercept = frame_value(content, index, "PixelValueTransformationSequence", "RescaleIntercept")

@@ -53,8 +53,8 @@ def read(path: Path) -> Raster:
 
 
 def write(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
-    used = 2 if grid.is_2d else 3
-    image = sitk.GetImageFromArray(voxels[0] if grid.is_2d else voxels)
+    used = 2 if grid.needs_no_depth else 3
+    image = sitk.GetImageFromArray(voxels[0] if used == 2 else voxels)
     image.SetSpacing(grid.spacing[::-1][:used].tolist())
     image.SetOrigin(grid.origin[:used].tolist())
     image.SetDirection(grid.direction[:, ::-1][:used, :used].ravel().tolist())

@@ -25,12 +25,19 @@ def read_header(path: Path) -> Header:
     shape = tuple(int(length) for length in (*image.shape, 1, 1)[2::-1])
     header = image.header
     forms = [form for form, code in (header.get_sform(coded=True), header.get_qform(coded=True)) if code]
-    affines = [_FLIP_RAS @ form for form in forms] or [np.diag([*(*header.get_zooms(), 1, 1)[:3], 1.0])]
+    pixdim = np.diag([*(*header.get_zooms(), 1, 1)[:3], 1.0])
+    affines = [_FLIP_RAS @ form for form in forms] or [pixdim]
+    used = 2 if shape[0] == 1 else 3
+    scales = np.linalg.norm(affines[0][:3, :used], axis=0)
+    two_spacings = not np.allclose(scales, pixdim.diagonal()[:used], rtol=0.01)
+    if two_spacings and np.allclose(scales, 1, atol=1e-3):
+        # ACDC's sform, for one, is a placeholder. ITK, and so nnU-Net, takes the spacing from pixdim.
+        affines = affines[1:] or [affines[0] @ pixdim]
     for affine in affines:
         affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
         if shape[0] == 1 and not affine[:3, 2].any():
             affine[:3, 2] = np.cross(affine[:3, 0], affine[:3, 1])
-    in_doubt = not np.allclose(affines[0], affines[-1], atol=0.02 * np.abs(affines[0][:3, :3]).max())
+    in_doubt = two_spacings or not np.allclose(affines[0], affines[-1], atol=0.02 * np.abs(affines[0][:3, :3]).max())
     dtype = image.get_data_dtype()
     if dtype.kind not in "uif" and not (dtype.names and shape[0] == 1):
         raise RampError("holds colours or complex numbers. Save each channel as a file of its own.")
@@ -59,7 +66,7 @@ def read(path: Path) -> Raster:
 
 def write(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
     affine = _FLIP_RAS @ grid.affine @ UPRIGHT.T
-    image = nibabel.Nifti1Image((voxels[0] if grid.is_2d else voxels).T, affine, dtype=voxels.dtype)
+    image = nibabel.Nifti1Image((voxels[0] if grid.needs_no_depth else voxels).T, affine, dtype=voxels.dtype)
     image.set_qform(affine, code=1)
     image.set_sform(affine, code=1)
     image.header.set_xyzt_units("mm")

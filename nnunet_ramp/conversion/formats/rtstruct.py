@@ -56,6 +56,12 @@ class StructureSet:
             planes[slot] ^= polygon2mask(planes.shape[1:], flat)
         if not voxels.any():
             raise RampError(f"has contours of '{name}' that yield no voxel. Outline it as an area, or delete the ROI.")
+        gaps = np.diff(np.flatnonzero(planes.any(axis=(1, 2))))
+        if len(gaps) > 2 and gaps.min() == gaps.max() > 1:
+            raise RampError(
+                f"has contours of '{name}' on only one slice in {gaps[0]}. Use the series that it was drawn on, or "
+                "interpolate the contours before exporting them."
+            )
         return Raster(voxels, grid)
 
 
