@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ from nnunet_ramp.annotation.table import without_case_names
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.functional.marginal import DeepMarginalLoss, overlap_counts
 from nnunet_ramp.ingredients.context import Hardware
+from nnunet_ramp.networks.prior import start_at_prior
 from nnunet_ramp.recipe.overrides import flattened
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.training.batch import unpacked
@@ -57,11 +59,13 @@ class RampTrainer(nnUNetTrainer):
 
     def initialize(self) -> None:
         with _without_traceback():
-            check_previous_stage(self.run, self.folder_with_segs_from_previous_stage, self.configuration_manager)
+            check_previous_stage(self.run, self.folder_with_segs_from_previous_stage, self.fold)
         if (seed := self.run.recipe.seed) is not None:
             torch.manual_seed(seed)
             np.random.seed([seed, self.local_rank])
         super().initialize()
+        if prior := self.run.recipe.prior:
+            start_at_prior(self._bare_network(), prior.foreground, self.run.scheme.has_regions)
 
         def build(outputs: int) -> torch.nn.Module:
             managers = self.plans_manager, self.configuration_manager
@@ -73,9 +77,10 @@ class RampTrainer(nnUNetTrainer):
         self.logger.local_logger.my_fantastic_logging |= {_LOG_PREFIX + name: [] for name in self.kit.measured}
 
     def _hardware(self) -> Hardware:
+        # Static shapes: the U-Nets share one code object, so another batch size would slow the student's graph too.
         precision = torch.float16 if self.device.type == "cuda" else None
         return (
-            Hardware(self.device, precision, torch.compile)
+            Hardware(self.device, precision, partial(torch.compile, dynamic=False))
             if self._do_i_compile()
             else Hardware(self.device, precision)
         )

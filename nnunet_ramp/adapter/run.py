@@ -13,7 +13,7 @@ from nnunet_ramp.recipe.overrides import BLOCK_KEY, overridden
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage import freshness
 from nnunet_ramp.storage.cases import annotation_of
-from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.storage.folders import VALIDATION, Dataset
 from nnunet_ramp.storage.intensity import check_ct_window
 from nnunet_ramp.training.situation import situation_of
 from nnunet_ramp.training.survey import Case, survey
@@ -60,15 +60,22 @@ def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration
     return Run(dataset, table, scheme, fold, cases, recipe, notes)
 
 
-def check_previous_stage(run: Run, folder: str | None, configuration: Any) -> None:
-    """The second stage of a cascade needs the first one's prediction of every case."""
+def check_previous_stage(run: Run, folder: str | None, fold_number: int | str) -> None:
+    """The second stage of a cascade needs the first one's prediction of every case, held out where it validates."""
     if folder is None:
         return
+    model = Path(folder).parents[1]
+    stage = model.name.rpartition("__")[2]
     predicted = {path.stem for path in Path(folder).glob("*")}
     if missing := [case for case in (*run.fold.training, *run.fold.validation) if case not in predicted]:
         raise RampError(
-            f"{configuration.previous_stage_name} has not predicted these cases yet: {some_of(missing)}. "
-            "Train all its folds, or its fold all, with the same trainer first."
+            f"{stage} has not predicted these cases yet: {some_of(missing)}. "
+            "Train all its folds with the same trainer first."
+        )
+    if fold_number != "all" and not (model / f"fold_{fold_number}" / VALIDATION / "summary.json").is_file():
+        raise RampError(
+            f"Train fold {fold_number} of {stage} first. Its other runs were trained on this fold's validation cases, "
+            "so their predictions would make the scores too good."
         )
 
 

@@ -57,6 +57,9 @@ def _predict(trainer: Any, network: torch.nn.Module, run: Run, outputs: dict[str
     )
     ranks = distributed.get_world_size() if trainer.is_ddp else 1
     threads = torch.get_num_threads()
+    # Fold all must not replace a held-out prediction with one of a case that it was trained on.
+    others = Path(trainer.output_folder_base).glob("fold_[0-9]*/validation*/*") if trainer.fold == "all" else ()
+    held_out = {path.name.removesuffix(trainer.dataset_json["file_ending"]) for path in others}
 
     def export(case: str, logits: Tensor, properties: dict[str, Any]) -> None:
         if case in outputs:
@@ -72,7 +75,8 @@ def _predict(trainer: Any, network: torch.nn.Module, run: Run, outputs: dict[str
                 threads,
             )
         for stage in configuration.next_stage_names or ():
-            _hand_to_next_stage(trainer, run, stage, case, logits, properties, threads)
+            if case not in held_out:
+                _hand_to_next_stage(trainer, run, stage, case, logits, properties, threads)
 
     pending: deque[Future[None]] = deque()
     with ThreadPoolExecutor(default_num_processes) as pool:

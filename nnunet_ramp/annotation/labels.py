@@ -36,6 +36,15 @@ class LabelScheme:
     def has_regions(self) -> bool:
         return any(len(members) > 1 for members in self.values.values())
 
+    @property
+    def own_values(self) -> dict[str, set[int]]:
+        """The values that show each structure to be outlined. A tumour alone does not show that the liver was."""
+        regions = {name: set(members) for name, members in self.values.items()}
+        return {
+            name: members.difference(*(inner for inner in regions.values() if inner < members)) or members
+            for name, members in regions.items()
+        }
+
     def membership(self) -> NDArray[np.bool_]:
         """`[value, structure]`: whether the label value, counted from 0 for background, is part of the structure."""
         highest = max(max(members) for members in self.values.values())

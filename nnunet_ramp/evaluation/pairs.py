@@ -157,12 +157,7 @@ def _annotated_in(
     if missing == "absent":
         return dict.fromkeys(files, scheme.structures)
     reader = LabelReader(dataset_json, next(iter(files.values())))
-    regions = {name: set(members) for name, members in scheme.values.items()}
-    # A tumour alone does not show that the liver around it was outlined.
-    own = {
-        name: members.difference(*(inner for inner in regions.values() if inner < members)) or members
-        for name, members in regions.items()
-    }
+    own = scheme.own_values
 
     def marked(case: str) -> tuple[str, ...]:
         found = set(np.unique(reader.reference(files[case]).values).tolist())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
+from torch.utils.checkpoint import checkpoint
 
 from nnunet_ramp.functional.target import Target
 
@@ -17,7 +18,9 @@ def open_logits(logits: Tensor, known: Tensor) -> Tensor:
     return logits.add(pad(known, (0, 0) * (known.ndim - 2) + (1, 0), value=False), alpha=-1e9)
 
 
-def marginal_loss(logits: Tensor, target: Target, pool: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+def marginal_loss(
+    logits: Tensor, target: Target, pool: Callable[[Tensor], Tensor] | None = None, recompute: bool = False
+) -> Tensor:
     """Cross-entropy minus soft Dice, in float32. With everything known, it is nnU-Net's loss.
 
         CE = -sum_{k known} y_k log p_k - (1 - sum_k y_k) log(p_0 + sum_{k not known} p_k)
@@ -27,7 +30,21 @@ def marginal_loss(logits: Tensor, target: Target, pool: Callable[[Tensor], Tenso
 
     Args:
         pool: For batch Dice, sums a `(3 statistics + 1 flag, B, K)` tensor over the batch. None scores each sample.
+        recompute: Keep no per-voxel result for the backward pass. With many structures, those of two losses on one
+            output would take a large part of a GPU.
     """
+    if recompute:
+        cross_entropy, sums = checkpoint(_over_voxels, logits, target, use_reentrant=False, preserve_rng_state=False)
+    else:
+        cross_entropy, sums = _over_voxels(logits, target)
+    overlap, predicted_size, true_size, is_known = sums if pool is None else pool(sums)
+    dice = (2 * overlap + _SMOOTH) / (predicted_size + true_size + _SMOOTH)
+    scored = is_known > 0
+    return cross_entropy - (dice * scored).sum() / scored.sum().clamp_min(1)
+
+
+def _over_voxels(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    """The cross-entropy, and the sums that Dice needs."""
     logits = logits.float()
     supervised = target.supervised
     if target.regions:
@@ -45,25 +62,10 @@ def marginal_loss(logits: Tensor, target: Target, pool: Callable[[Tensor], Tenso
     # Voxels with nothing known stay out of the mean, so that unlabelled samples do not dilute it.
     informative = supervised.amax(1, keepdim=True).expand_as(errors)
     cross_entropy = (errors * informative).sum() / informative.sum().clamp_min(1)
-    return cross_entropy - _soft_dice(predicted, target, pool)
-
-
-def _soft_dice(predicted: Tensor, target: Target, pool: Callable[[Tensor], Tensor] | None) -> Tensor:
     space = tuple(range(2, predicted.ndim))
-    supervised = target.supervised
     truth = target.probabilities if target.counted is None else target.probabilities * target.counted
-    sums = torch.stack(
-        [
-            (predicted * truth).sum(space),
-            (predicted * supervised).sum(space),
-            truth.sum(space),
-            supervised.flatten(2).amax(2).float(),
-        ]
-    )
-    overlap, predicted_size, true_size, is_known = sums if pool is None else pool(sums)
-    dice = (2 * overlap + _SMOOTH) / (predicted_size + true_size + _SMOOTH)
-    scored = is_known > 0
-    return (dice * scored).sum() / scored.sum().clamp_min(1)
+    sums = [(predicted * truth).sum(space), (predicted * supervised).sum(space), truth.sum(space)]
+    return cross_entropy, torch.stack([*sums, supervised.flatten(2).amax(2).float()])
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,9 @@ class DeepMarginalLoss:
     weights: Sequence[float]
     pool: Callable[[Tensor], Tensor] | None = None
 
-    def __call__(self, outputs: Sequence[Tensor], target: Target) -> Tensor:
+    def __call__(self, outputs: Sequence[Tensor], target: Target, recompute: bool = False) -> Tensor:
         losses = [
-            weight * marginal_loss(logits, target.downsampled(logits.shape[2:]), self.pool)
+            weight * marginal_loss(logits, target.downsampled(logits.shape[2:]), self.pool, recompute)
             for weight, logits in zip(self.weights, outputs, strict=True)
             if weight
         ]

@@ -29,18 +29,22 @@ def open_voxels(target: Target) -> Tensor:
     return is_open if target.counted is None else is_open & target.counted
 
 
-def completed(logits: Tensor, target: Target, confidence: float) -> Target:
-    """The target with the teacher's hard labels wherever it is at least that confident. Elsewhere it is unchanged."""
+def completed(logits: Tensor, target: Target, confidence: float, learnt: Tensor | None = None) -> Target:
+    """The target with the teacher's hard labels wherever it is at least that confident. Elsewhere it is unchanged.
+
+    `learnt` is `(K,)`: the structures that the teacher may settle. By default it may settle all.
+    """
+    may = True if learnt is None else learnt.view(-1, *[1] * (logits.ndim - 2))
     if target.regions:
         probabilities = constrained(logits, target)
-        sure = target.known | (torch.maximum(probabilities, 1 - probabilities) >= confidence)
+        sure = target.known | ((torch.maximum(probabilities, 1 - probabilities) >= confidence) & may)
         return replace(target, probabilities=((probabilities > 0.5) & sure).float(), known=sure)
     remainder = target.remainder
     best, choice = open_logits(logits.float(), target.known).softmax(1).max(1, keepdim=True)
     # A voxel that real labels fill is settled whatever the teacher thinks.
     sure = (best >= confidence) | (remainder < 1e-6)
     filled = torch.zeros_like(logits, dtype=torch.float32).scatter_(1, choice, remainder * sure)
-    return replace(target, probabilities=target.probabilities + filled[:, 1:], known=target.known | sure)
+    return replace(target, probabilities=target.probabilities + filled[:, 1:] * may, known=target.known | (sure & may))
 
 
 def uncertainty(probabilities: Tensor, regions: bool) -> Tensor:

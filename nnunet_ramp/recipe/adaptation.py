@@ -17,6 +17,7 @@ class Situation:
     cases_to_cover: int
     """How many cases it takes to have every structure annotated in one of them."""
     same_extent: bool = True
+    aligned: bool = True
     one_sided: tuple[str, ...] = ()
     regions: bool = False
     cascade: bool = False
@@ -43,6 +44,12 @@ def adapted(recipe: Recipe, situation: Situation, keep: Collection[str], trainer
         )
         recipe = recipe.model_copy(update={"vicinal": None}) if reason else recipe
     labels_missing = situation.partly_labelled or situation.unlabelled
+    if recipe.prior and "prior" not in keep:
+        if labels_missing:
+            notes.append("Prior: on, so that small structures are learnt before the teacher starts.")
+        else:
+            notes.append("Prior: off, as no label is missing.")
+            recipe = recipe.model_copy(update={"prior": None})
     if (warping := recipe.warping) and "warping" not in keep:
         if not labels_missing:
             notes.append("Warping: as in nnU-Net, as no label is missing.")
@@ -91,4 +98,6 @@ def _no_use_for_vicinal(situation: Situation) -> str | None:
         return "no case is partly labelled"
     if not situation.same_extent:
         return "the cases cover different extents of the body"
+    if not situation.aligned:
+        return "a structure lies in different places from case to case, so mixed images would show no real anatomy"
     return None

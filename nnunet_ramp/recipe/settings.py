@@ -25,6 +25,10 @@ class Vicinal(Settings):
     weak_labels: bool = True
 
 
+class Prior(Settings):
+    foreground: Annotated[float, Field(gt=0, lt=1)] = 0.05
+
+
 class Warping(Settings):
     degrees: Annotated[float, Field(ge=0, le=180)] = 30.0
     share: Share = 0.5
@@ -58,6 +62,7 @@ class StudentView(Settings):
 class Completion(Settings):
     start: Share = 0.3
     confidence: Share = 0.75
+    min_dice: Share = 0.5
     weight: Size = 0.75
     marginal_weight: Size = 0.5
     mixing: RegionMixing | None = RegionMixing()
@@ -98,6 +103,7 @@ class Recipe(Settings):
     validation_steps: Count = 50
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     mirroring: Literal["auto"] | bool = "auto"
+    prior: Prior | None = None
     warping: Warping | None = None
     vicinal: Vicinal | None = None
     adversarial: Adversarial | None = None
@@ -112,5 +118,7 @@ class Recipe(Settings):
         return self.teacher.consistency if self.teacher else None
 
 
-DEFAULT = Recipe(warping=Warping(), vicinal=Vicinal(share=1 / 3, until=0.5), teacher=Teacher(completion=Completion()))
+DEFAULT = Recipe(
+    prior=Prior(), warping=Warping(), vicinal=Vicinal(share=1 / 3, until=0.5), teacher=Teacher(completion=Completion())
+)
 """What `nnUNetTrainerRAMP` starts from, before it drops what the dataset has no use for."""

@@ -62,11 +62,7 @@ def marked_structures(dataset: Dataset) -> dict[str, tuple[str, ...]]:
     if not labels:
         raise RampError(f"{dataset.name} has no training cases.")
     reader = nnunet_reader(dataset_json, next(iter(labels.values())))
-    regions = {name: set(members) for name, members in LabelScheme.from_dataset_json(dataset_json).values.items()}
-    own_values = {
-        name: members.difference(*(inner for inner in regions.values() if inner < members)) or members
-        for name, members in regions.items()
-    }
+    own_values = LabelScheme.from_dataset_json(dataset_json).own_values
 
     def marked(path: Path) -> tuple[str, ...]:
         found = set(np.unique(reader.read_seg(str(path))[0]).tolist())

@@ -11,6 +11,7 @@ from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.storage.cases import CaseFiles, raw_cases
 from nnunet_ramp.storage.folders import Dataset, read_json
+from nnunet_ramp.storage.workers import map_cases
 
 _DEFINING_KEYS = (TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending")
 
@@ -40,19 +41,25 @@ def check_cases(dataset: Dataset, table: AnnotationTable, plans: Any, configurat
         )
     if differing := sorted({path.stem for path in folder.glob("*.pkl")} ^ table.cases.keys()):
         raise _stale(dataset, plans.plans_name, f"{folder.name} lacks, or has too many, cases: {some_of(differing)}")
-    for case, files in raw.items():
-        properties = folder / f"{case}.pkl"
-        # Times only raise the suspicion, because copying a dataset changes them too.
-        changed = max(max(stat.st_mtime, stat.st_ctime) for stat in map(Path.stat, (*files.images, files.label)))
-        if changed <= properties.stat().st_mtime:
-            continue
+    if lost := [path for files in raw.values() for path in (*files.images, files.label) if not path.is_file()]:
+        raise RampError(f"Files of {dataset.name} are missing: {some_of(lost, 3)}. Restore them, or convert again.")
+
+    def compare(case: str) -> None:
         reference = dataset.preprocessed / "gt_segmentations" / f"{case}{dataset_json['file_ending']}"
-        same_labels = not reference.exists() or filecmp.cmp(files.label, reference, shallow=False)
-        if not (same_labels and _preprocesses_alike(case, files, folder, plans, configuration, dataset_json)):
+        same_labels = not reference.exists() or filecmp.cmp(raw[case].label, reference, shallow=False)
+        if not (same_labels and _preprocesses_alike(case, raw[case], folder, plans, configuration, dataset_json)):
             hint = "" if same_labels else f" If this message stays, delete {reference} first."
             raise RampError(f"{_stale(dataset, plans.plans_name, f'the files of {case} have changed')}{hint}")
         with suppress(OSError):
-            properties.touch()  # Spares the next start this comparison, where the folder is writable.
+            (folder / f"{case}.pkl").touch()  # Spares the next start this comparison, where the folder is writable.
+
+    # Times only raise the suspicion, because copying a dataset changes them too.
+    if newer := [case for case, files in raw.items() if _changed(files) > (folder / f"{case}.pkl").stat().st_mtime]:
+        map_cases(compare, newer, "Comparing newer raw files with their preprocessed cases", workers=2, threads=True)
+
+
+def _changed(files: CaseFiles) -> float:
+    return max(max(stat.st_mtime, stat.st_ctime) for stat in map(Path.stat, (*files.images, files.label)))
 
 
 def _preprocesses_alike(

@@ -59,11 +59,12 @@ def packed(samples: Sequence[Sample], scheme: LabelScheme, size: int, open_sampl
         for row, sample in zip(batch["shares"], samples, strict=True):
             if sample.shares is not None:
                 row[: len(sample.shares)] = sample.shares
-    batch["absent"] = [
-        (row, scheme.structures.index(name), where)
-        for row, sample in enumerate(samples)
-        for name, where in sample.absent.items()
-    ]
+    if masks := [where for sample in samples for where in sample.absent.values()]:
+        # One tensor, since each that a worker shares holds a file descriptor.
+        batch["absent"] = torch.stack(masks)
+        batch["absent_for"] = [
+            (row, scheme.structures.index(name)) for row, sample in enumerate(samples) for name in sample.absent
+        ]
     if scheme.has_regions:
         membership = scheme.membership().T[:, None]
         possible = np.stack([scheme.possible_values(sample.known) for sample in samples])[:, None]
@@ -82,11 +83,11 @@ def unpacked(batch: dict[str, Any], scheme: LabelScheme, device: torch.device) -
     else:
         known = moved(batch["known"]).view(len(labels), -1, *[1] * (labels.ndim - 2))
         target = exclusive_target(labels, moved(batch["shares"]) if "shares" in batch else None, known, scheme.ignore)
-    if batch["absent"]:
+    if "absent" in batch:
         known = target.known.expand_as(target.probabilities).clone()
         members = [set(values) for values in scheme.values.values()]
-        for row, structure, where in batch["absent"]:
+        for (row, structure), where in zip(batch["absent_for"], moved(batch["absent"]), strict=True):
             for inner in (index for index, values in enumerate(members) if values <= members[structure]):
-                known[row, inner] |= moved(where)
+                known[row, inner] |= where
         target = replace(target, known=known)
     return Batch(moved(batch["data"]), target, batch["size"], batch["open"])

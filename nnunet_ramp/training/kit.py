@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from nnunet_ramp.ingredients.adversarial import AdversarialTerm
+from nnunet_ramp.ingredients.completion import Completer
 from nnunet_ramp.ingredients.consistency import ConsistencyTerm
 from nnunet_ramp.ingredients.context import Hardware, Moment
 from nnunet_ramp.ingredients.learner import Learner
@@ -42,6 +43,7 @@ class Kit:
         self.steps_done = 0
         self.seed = int(np.random.default_rng().integers(2**31)) if recipe.seed is None else recipe.seed
         self.teacher: MeanTeacher | None = None
+        self.completer = Completer(recipe.completion, structures, hardware.device) if recipe.completion else None
         self.consistency: ConsistencyTerm | None = None
         self.dropout: ChannelDropout | None = None
         self.adversarial: AdversarialTerm | None = None
@@ -69,7 +71,7 @@ class Kit:
     def measured(self) -> list[str]:
         """The names of all that a step may measure, beside the total loss."""
         names = ["marginal"]
-        names += ["completion", "completion_gate"] if self.recipe.completion else []
+        names += ["completion", "completion_gate", "structures_learnt"] if self.recipe.completion else []
         names += ["consistency", "consistency_gate"] if self.consistency else []
         names += ["noise_network"] if "noise" in self.saved else []
         return names + (["adversarial", "discriminator"] if self.adversarial else [])
@@ -83,9 +85,12 @@ class Kit:
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self.saved.items()}
+        parts |= {"completer": self.completer.state_dict()} if self.completer else {}
         return {"seed": self.seed, "steps_done": self.steps_done, **parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seed, self.steps_done = state["seed"], state["steps_done"]
         for name, part in self.saved.items():
             part.load_state_dict(state[name])
+        if self.completer:
+            self.completer.load_state_dict(state["completer"])

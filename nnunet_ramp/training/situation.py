@@ -13,6 +13,7 @@ from nnunet_ramp.training.survey import Case
 _SIDE_WORDS = {"l", "r", "lt", "rt", "lv", "rv", "la", "ra", "sin", "dex", "sinister", "sinistra", "dexter", "dextra"}
 _MOSTLY = 0.8
 _EXTENT_RATIO = 1.5
+_ALIGNED_OVERLAP = 0.5
 
 
 def situation_of(
@@ -26,6 +27,7 @@ def situation_of(
         unlabelled=len(training) - len(labelled),
         cases_to_cover=_cases_to_cover(labelled, scheme.structures),
         same_extent=_same_extent(labelled),
+        aligned=all(_lies_in_one_place(name, labelled) for name in scheme.structures),
         # From all cases: prediction mirrors every fold as the first one, so the folds must agree.
         one_sided=tuple(
             name for name in scheme.structures if named_for_a_side(name) or _lies_on_a_side(name, everyone, dimensions)
@@ -49,11 +51,24 @@ def _lies_on_a_side(name: str, cases: Collection[Case], dimensions: int) -> bool
 
     Any axis that training would mirror counts, since headers often do not tell which one is left to right.
     """
-    shares = np.array([case.locations[name].share_in_first_half for case in cases if name in case.locations])
+    showing = [case for case in cases if name in case.locations and name in case.record.scored]
+    shares = np.array([case.locations[name].share_in_first_half for case in showing])
     if not len(shares):
         return False
     shares = shares[:, -dimensions:]
     return bool(np.any([(half >= _MOSTLY).mean(0) >= _MOSTLY for half in (shares, 1 - shares)]))
+
+
+def _lies_in_one_place(name: str, cases: Sequence[Case]) -> bool:
+    """Whether the structure's bounding boxes in any two cases overlap by half (IoU), on average."""
+    boxes = [(place.start, place.stop) for case in cases if (place := case.locations.get(name))]
+    if len(boxes) < 2:
+        return True
+    start, stop = np.array(boxes[:: 1 + len(boxes) // 200]).transpose(1, 0, 2)
+    shared = (np.minimum(stop[:, None], stop) - np.maximum(start[:, None], start)).clip(0).prod(2)
+    sizes = (stop - start).prod(1)
+    overlaps = shared / (sizes[:, None] + sizes - shared)
+    return bool(overlaps[np.triu_indices(len(sizes), 1)].mean() >= _ALIGNED_OVERLAP)
 
 
 def _cases_to_cover(cases: Sequence[Case], structures: Sequence[str]) -> int:

@@ -49,11 +49,9 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
     completion = kit.recipe.completion
     filled = None
     whole = given
-    if completion and kit.teacher and moment.progress >= completion.start:
+    if completion and kit.completer and kit.teacher and moment.progress >= completion.start:
         logits = kit.teacher(images)
-        filled = teaching.completed(logits, given, completion.confidence)
-        passed = filled.known.amin(1, keepdim=True)
-        moment.measurements["completion_gate"] = teaching.share_of(passed, teaching.open_voxels(given))
+        filled = kit.completer.complete(logits, given, moment)
         boxes = []
         if completion.mixing:
             boxes = draw_boxes(completion.mixing, range(reserved, size), size, images.shape, moment)
@@ -76,10 +74,10 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
         outputs = student.network(images[:size])
     outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
 
-    loss = student.loss(outputs, given[:size])
+    loss = student.loss(outputs, given[:size], recompute=filled is not None)
     moment.measurements["marginal"] = loss.detach()
     if completion and filled is not None:
-        completion_loss = student.loss(outputs, filled[:size])
+        completion_loss = student.loss(outputs, filled[:size], recompute=True)
         moment.measurements["completion"] = completion_loss.detach()
         loss = completion.marginal_weight * loss + completion.weight * completion_loss
     if kit.consistency and lesson:

@@ -90,6 +90,17 @@ def test_an_unlabelled_sample_changes_neither_loss_nor_gradient(seed, space, bat
     assert not logits.grad[1].any()
 
 
+@given(seeds, spaces)
+def test_recomputing_gives_the_same_gradient(seed, space):
+    torch.manual_seed(seed)
+    target = target_of(torch.randint(2, (1, 1, *space)), [("a",)], LabelScheme({"a": (1,), "b": (2,)}))
+    logits = torch.randn(1, 3, *space, requires_grad=True)
+    kept, recomputed = (
+        torch.autograd.grad(marginal_loss(logits, target, None, each), logits) for each in (False, True)
+    )
+    assert torch.equal(*kept, *recomputed)
+
+
 def test_extreme_half_precision_logits_give_a_finite_loss_and_a_gradient():
     logits = torch.tensor([-3e4, 3e4, -3e4], dtype=torch.float16).view(1, 3, 1, 1).requires_grad_()
     target = exclusive_target(torch.zeros((1, 1, 1, 1)), None, torch.tensor([True, False]).view(1, 2, 1, 1), None)

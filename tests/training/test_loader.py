@@ -84,6 +84,12 @@ def test_a_source_with_another_field_of_view_is_noticed(size, same):
     assert situation_of(cases, cases, LabelScheme({"a": (1,)}), 3, False).same_extent == same
 
 
+@pytest.mark.parametrize(("other", "aligned"), [((0.25, 0.8), True), ((0.5, 1), False)])
+def test_a_structure_that_moves_from_case_to_case_is_noticed(other, aligned):
+    cases = [case("", ("a",), lies=(0.2, 0.8)), case("", ("a",), lies=other)]
+    assert situation_of(cases, cases, LabelScheme({"a": (1,)}), 3, False).aligned == aligned
+
+
 class KeysOnly:
     """Stands in for reading files, so that a thousand cases need no preprocessing."""
 

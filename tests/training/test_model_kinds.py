@@ -89,7 +89,12 @@ def test_the_cascade_gets_an_input_for_cases_that_are_never_validated(planned):
     stock.train(SOLID, "low", 0)
     with pytest.raises(RampError, match="low has not predicted these cases yet: case_004"):
         stock.train(SOLID, "low_cascade", 0)
-    stock.train(SOLID, "low", 1)
+    handed = fold_folder(SOLID, "low").parent / "predicted_next_stage" / "low_cascade" / "case_000.b2nd"
+    held_out = handed.stat().st_mtime_ns
+    stock.train(SOLID, "low", "all")
+    assert handed.stat().st_mtime_ns == held_out
+    with pytest.raises(RampError, match="Train fold 1 of low first"):
+        stock.train(SOLID, "low_cascade", 1)
     stock.train(SOLID, "low_cascade", 0)
     folder = fold_folder(SOLID, "low_cascade", 0)
     assert len(list(folder.glob("validation*/*.nii.gz"))) == 4

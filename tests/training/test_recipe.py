@@ -67,6 +67,7 @@ def test_only_the_default_trainer_may_change_its_ingredients(setting):
         (Situation(9, 0, 0, 1), False, False),
         (Situation(8, 0, 992, 1), False, True),
         (Situation(0, 9, 0, 3, same_extent=False), False, True),
+        (Situation(0, 9, 0, 3, aligned=False), False, True),
         (Situation(0, 9, 0, 3, regions=True), False, True),
         (Situation(0, 9, 0, 3, cascade=True), False, True),
     ],

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnunet_ramp.adapter.base import RampTrainer
 from nnunet_ramp.adapter.trainers import nnUNetTrainerRAMP_Full
+from nnunet_ramp.functional.target import exclusive_target
 from nnunet_ramp.ingredients.context import Hardware
 from nnunet_ramp.ingredients.teacher import MeanTeacher
 from nnunet_ramp.recipe.overrides import flattened
@@ -13,6 +14,7 @@ from nnunet_ramp.training.batch import unpacked
 from tests.training.trainers import FLAT, FULL, SOLID, SUFFIXES, started, stepped, weights_of
 
 EVERYTHING = ["adversarial=on", "teacher.consistency.contour=on", "teacher.consistency.passes=2"]
+EVERYTHING += ["vicinal=on", "teacher.completion.min_dice=0"]
 
 
 def test_with_everything_off_a_step_is_stock_nnunets(planned):
@@ -59,6 +61,31 @@ def test_each_optimiser_moves_only_its_own_network(planned, moving):
     assert all(weights.grad is None for part in trainer.kit.saved.values() for weights in part.network.parameters())
 
 
+@pytest.mark.parametrize("dataset", [FLAT, SOLID])
+def test_a_network_starts_at_the_prior(planned, dataset):
+    for head in started(dataset, "", "prior.foreground=0.06").network.decoder.seg_layers:
+        assert head.bias.softmax(0).tolist() == pytest.approx([0.94, 0.02, 0.02, 0.02])
+
+
+def test_the_teacher_leaves_a_structure_open_until_it_has_learnt_it(planned):
+    kit = started(FLAT).kit
+    truth = torch.tensor([0, 1, 2, 3]).expand(3, 1, 1, 4)
+    given = exclusive_target(
+        truth * (truth == torch.arange(1, 4).view(3, 1, 1, 1)), None, torch.eye(3).bool()[..., None, None], None
+    )
+
+    def completed(predicted):
+        logits = 9.0 * torch.nn.functional.one_hot(torch.tensor(predicted), 4).T.expand(3, 4, 4)[:, :, None]
+        return kit.completer.complete(logits, given, kit.next_moment())
+
+    # The first sample is annotated for structure 1 alone. The teacher finds 2, and overlooks 3.
+    filled = completed([0, 1, 2, 0])
+    assert filled.known[0].flatten(1).all(1).tolist() == [True, True, False]
+    assert not filled.known[0, 2].any()
+    assert filled.probabilities[0].sum((1, 2)).tolist() == [1, 1, 0]
+    assert completed([0, 1, 2, 3]).probabilities[0].sum((1, 2)).tolist() == [1, 1, 1]
+
+
 def test_the_teacher_is_the_running_mean_until_its_decay_is_reached():
     student = torch.nn.Linear(1, 1, bias=False)
     teacher = MeanTeacher(torch.nn.Linear(1, 1, bias=False), 0.6, Hardware(torch.device("cpu")))
@@ -75,6 +102,8 @@ CHANGES = {
     "mirroring": "on",
     "epochs": 3,
     "steps_per_epoch": 3,
+    "prior.foreground": 0.5,
+    "teacher.completion.min_dice": 1,
     "warping.degrees": 5,
     "warping.share": 1,
     "warping.shift": 0,
@@ -129,7 +158,7 @@ def test_contour_noise_reaches_only_the_open_samples_and_those_are_not_supervise
     seen = {}
     trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
 
-    def loss(outputs, target):
+    def loss(outputs, target, recompute):
         seen["known"] = target.known.flatten(1).any(1)
         return trainer.loss(outputs, target)
 
@@ -161,7 +190,9 @@ def test_compiled_networks_train_as_the_plain_ones_do(planned, monkeypatch):
     settings = ("_Full", "teacher.completion.start=0", "teacher.consistency.passes=2")
     plain = stepped(started(FLAT, *settings), 2)
     compile_graphs = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model: compile_graphs(model, backend="aot_eager"))
+    monkeypatch.setattr(
+        torch, "compile", lambda model, **options: compile_graphs(model, **options, backend="aot_eager")
+    )
     monkeypatch.setattr(RampTrainer, "_do_i_compile", lambda self: True)
     trainer = started(FLAT, *settings)
     assert hasattr(trainer.network, "_orig_mod")
