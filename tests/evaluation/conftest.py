@@ -11,6 +11,9 @@ from tests.support.phantoms import ONE_EACH, STRUCTURES, edit_json, write_datase
 from tests.support.stock import plan_and_preprocess, serial_pools, train
 from tests.support.workspace import use_workspace
 
+# Tests need one model that is decent and one that leaves stray pieces, after few steps.
+PLAIN = ["prior=off", "warping=off", "vicinal=on", "teacher.completion.min_dice=0"]
+
 
 @pytest.fixture(scope="session")
 def trained_once(tmp_path_factory):
@@ -19,7 +22,7 @@ def trained_once(tmp_path_factory):
         edit_json(raw / "dataset.json", lambda content: content.update(description=f"From {raw}, but for case_099"))
         plan_and_preprocess(1)
         for name, steps in (("long", 90), ("short", 15)):
-            configure(1, name, small=True, settings=budget(steps))
+            configure(1, name, small=True, settings=[*budget(steps), *PLAIN])
             for fold in (0, 1):
                 train(1, name, fold, export_validation_probabilities=True)
     return folder
