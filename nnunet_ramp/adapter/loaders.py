@@ -38,7 +38,7 @@ def build_loaders(trainer: Any, run: Run) -> tuple[TrainingLoader, ValidationLoa
         return PatchCutter(stock, augmentation, run.scheme), [run.cases[key] for key in keys], run.scheme, foreground
 
     plain = Augmentation(trainer.get_validation_transforms(None, **cascade), configuration.patch_size)
-    training = parts(run.fold.training, Augmentation(training_steps, roomy_shape, run.recipe.warping))
+    training = parts(run.fold.training, Augmentation(training_steps, roomy_shape, run.recipe.rotation_limit))
     # Where every label is model-labelled there is nothing to score, but nnU-Net's loop still asks for batches.
     validation = parts(run.fold.validation or run.fold.training, plain)
     return TrainingLoader(*training, recipe=run.recipe), ValidationLoader(*validation)  # type: ignore[misc]

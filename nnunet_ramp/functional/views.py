@@ -1,10 +1,12 @@
-"""What the student sees: boxes from other samples, and changed intensities."""
+"""What the student sees: boxes from other samples, moved voxels, and changed intensities."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from nnunet_ramp.functional.target import Target
 
@@ -37,6 +39,47 @@ def pasted_target(target: Target, boxes: Sequence[Box]) -> Target:
         known=pasted(target.known.expand_as(target.probabilities), boxes),
         counted=None if target.counted is None else pasted(target.counted, boxes),
     )
+
+
+@dataclass(frozen=True)
+class Movement:
+    """Each voxel takes the values of another one, whole, so that labels stay exactly on their image."""
+
+    origins: Tensor
+    """`(B, 1, voxels)`: the flat index of that voxel."""
+    inside: Tensor
+    """`(B, 1, *space)`: False where it lies beyond the patch. There image and labels are 0, as in nnU-Net's padding."""
+
+    @classmethod
+    def along(cls, field: Tensor) -> Self:
+        """`field` is `(B, axes, *space)`: how far away each voxel's origin lies, as a share of the patch's side."""
+        origins = torch.zeros_like(field[:, 0], dtype=torch.long)
+        inside = torch.ones_like(origins, dtype=torch.bool)
+        for axis, side in enumerate(field.shape[2:]):
+            places = torch.arange(side, device=field.device).view(-1, *[1] * (field.ndim - 3 - axis))
+            wanted = (field[:, axis] * side).round().long() + places
+            nearest = wanted.clamp(0, side - 1)
+            inside &= wanted == nearest
+            origins = origins * side + nearest
+        return cls(origins.flatten(1)[:, None], inside[:, None])
+
+    def of_values(self, values: Tensor) -> Tensor:
+        return self._gathered(values).mul_(self.inside)
+
+    def of_target(self, target: Target) -> Target:
+        counted = None if target.counted is None else self._gathered(target.counted)
+        probabilities = self.of_values(target.probabilities)
+        return replace(target, probabilities=probabilities, known=self._gathered(target.known), counted=counted)
+
+    def _gathered(self, values: Tensor) -> Tensor:
+        if values.shape[2:].numel() == 1:
+            return values
+        return values.flatten(2).gather(2, self.origins.expand(-1, values.shape[1], -1)).view(values.shape)
+
+
+def smooth_field(coarse: Tensor, space: Sequence[int]) -> Tensor:
+    """`(B, C, *space)`, linear between the values of a coarse grid whose corners are the patch's."""
+    return interpolate(coarse, tuple(space), mode="bilinear" if len(space) == 2 else "trilinear", align_corners=True)
 
 
 def changed_intensities(images: Tensor, gamma: Tensor, gain: Tensor, noise: Tensor) -> Tensor:

@@ -76,7 +76,7 @@ class ConsistencyTerm:
         # Further channels hold the previous stage's labels in a cascade.
         scans, further = images[:, : self._channels], images[:, self._channels :]
         if strength is None or self._settings.contour is None:
-            noise = clamped_noise(moment.gaussian(scans), self._settings.noise)
+            noise = clamped_noise(moment.gaussian(scans.shape), self._settings.noise)
         else:
-            noise = clamped_noise(moment.gaussian(scans), self._settings.contour.scale) * strength.detach()
+            noise = clamped_noise(moment.gaussian(scans.shape), self._settings.contour.scale) * strength.detach()
         return torch.cat([scans + noise, further], dim=1)

@@ -34,8 +34,8 @@ class Moment:
     pictures: dict[str, Tensor] | None = None
     """`(C, *space)` views of one sample, collected only in steps that are drawn."""
 
-    def gaussian(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self.generator, device=like.device)
+    def gaussian(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.generator.device)
 
     def uniform(self, low: float, high: float, shape: tuple[int, ...]) -> Tensor:
         return low + (high - low) * torch.rand(shape, generator=self.generator, device=self.generator.device)

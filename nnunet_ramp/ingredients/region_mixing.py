@@ -1,13 +1,12 @@
-"""Drawing the student's view of completed samples: boxes and intensity changes."""
+"""Drawing the boxes that completed samples take from each other."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from nnunet_ramp.functional.views import Box, changed_intensities
+from nnunet_ramp.functional.views import Box
 from nnunet_ramp.ingredients.context import Moment, rounded_at_random
-from nnunet_ramp.recipe.settings import RegionMixing, StudentView
+from nnunet_ramp.recipe.settings import RegionMixing
 
 
 def draw_boxes(
@@ -23,13 +22,3 @@ def draw_boxes(
         region = tuple(slice(start, start + side) for start, side in zip(starts, sides, strict=True))
         boxes.append(Box(into, (into + int(random.integers(1, shape[0]))) % shape[0], region))
     return boxes
-
-
-def draw_view(settings: StudentView, images: Tensor, moment: Moment) -> Tensor:
-    each = (*images.shape[:2], *[1] * (images.ndim - 2))
-    return changed_intensities(
-        images,
-        gamma=moment.uniform(settings.min_gamma, settings.max_gamma, each),
-        gain=moment.uniform(1 - settings.gain, 1 + settings.gain, each),
-        noise=moment.uniform(0, settings.noise, each) * moment.gaussian(images),
-    )

@@ -37,34 +37,24 @@ def adapted(recipe: Recipe, situation: Situation, keep: Collection[str], trainer
         raise RampError(
             f"{trainer} cannot use 'vicinal' here: {reason}. Use -tr nnUNetTrainerRAMP without vicinal settings."
         )
-    if recipe.vicinal and "vicinal" not in keep:
-        reason = _no_meaning_for_vicinal(situation) or _no_use_for_vicinal(situation)
-        notes.append(
-            f"Vicinal warm-up: off, as {reason}." if reason else "Vicinal warm-up: on, for the partial labels."
-        )
-        recipe = recipe.model_copy(update={"vicinal": None}) if reason else recipe
-    labels_missing = situation.partly_labelled or situation.unlabelled
-    if recipe.prior and "prior" not in keep:
-        if labels_missing:
-            notes.append("Prior: on, so that small structures are learnt before the teacher starts.")
-        else:
-            notes.append("Prior: off, as no label is missing.")
-            recipe = recipe.model_copy(update={"prior": None})
-    if (warping := recipe.warping) and "warping" not in keep:
-        if not labels_missing:
-            notes.append("Warping: as in nnU-Net, as no label is missing.")
-            recipe = recipe.model_copy(update={"warping": None})
-        elif situation.one_sided:
-            notes.append("Warping: more often than in nnU-Net, with shifts and with small rotations.")
-        else:
-            notes.append("Warping: more often than in nnU-Net, with shifts. Rotations stay wide: nothing is one-sided.")
-            recipe = recipe.model_copy(update={"warping": warping.model_copy(update={"degrees": 180.0})})
-    if recipe.teacher and "teacher" not in keep:
-        if labels_missing:
-            notes.append("Teacher: on, to complete the labels that are missing.")
-        else:
-            notes.append("Teacher: off, as no label is missing.")
-            recipe = recipe.model_copy(update={"teacher": None})
+    nothing_missing = None if situation.partly_labelled or situation.unlabelled else "no label is missing"
+    no_sides = None if situation.one_sided else "no structure is one-sided"
+    against_vicinal = _no_meaning_for_vicinal(situation) or _no_use_for_vicinal(situation)
+    for key, title, purpose, reason_to_drop in (
+        ("vicinal", "Vicinal warm-up", "for the partial labels", against_vicinal),
+        ("prior", "Prior", "so that small structures are learnt before the teacher starts", nothing_missing),
+        (
+            "rotation_limit",
+            "Rotation limit",
+            "so that the teacher can tell the sides apart",
+            nothing_missing or no_sides,
+        ),
+        ("distortion", "Distortion", "so that few labels go a long way", nothing_missing),
+        ("teacher", "Teacher", "to complete the labels that are missing", nothing_missing),
+    ):
+        if getattr(recipe, key) and key not in keep:
+            notes.append(f"{title}: off, as {reason_to_drop}." if reason_to_drop else f"{title}: on, {purpose}.")
+            recipe = recipe.model_copy(update={key: None}) if reason_to_drop else recipe
     if recipe.adversarial and not (recipe.completion or situation.fully_labelled):
         if recipe.vicinal is None:
             raise RampError(

@@ -29,10 +29,18 @@ class Prior(Settings):
     foreground: Annotated[float, Field(gt=0, lt=1)] = 0.05
 
 
-class Warping(Settings):
-    degrees: Annotated[float, Field(ge=0, le=180)] = 30.0
-    share: Share = 0.5
-    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.15
+class RotationLimit(Settings):
+    degrees: Annotated[float, Field(ge=0, le=180)] = 15.0
+
+
+class Distortion(Settings):
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    bend: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    shading: Size = 0.7
+    min_gamma: Annotated[float, Field(gt=0, le=1)] = 0.7
+    max_gamma: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.5
+    gain: Share = 0.25
+    noise: Size = 0.1
 
 
 class Adversarial(Settings):
@@ -52,21 +60,12 @@ class RegionMixing(Settings):
         return self
 
 
-class StudentView(Settings):
-    min_gamma: Annotated[float, Field(gt=0, le=1)] = 0.7
-    max_gamma: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.5
-    gain: Share = 0.25
-    noise: Size = 0.1
-
-
 class Completion(Settings):
     start: Share = 0.3
     confidence: Share = 0.75
     min_dice: Share = 0.5
-    weight: Size = 0.75
-    marginal_weight: Size = 0.5
+    weight: Size = 0.4
     mixing: RegionMixing | None = RegionMixing()
-    view: StudentView | None = StudentView()
 
 
 class ContourNoise(Settings):
@@ -104,7 +103,8 @@ class Recipe(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     mirroring: Literal["auto"] | bool = "auto"
     prior: Prior | None = None
-    warping: Warping | None = None
+    rotation_limit: RotationLimit | None = None
+    distortion: Distortion | None = None
     vicinal: Vicinal | None = None
     adversarial: Adversarial | None = None
     teacher: Teacher | None = None
@@ -119,6 +119,10 @@ class Recipe(Settings):
 
 
 DEFAULT = Recipe(
-    prior=Prior(), warping=Warping(), vicinal=Vicinal(share=1 / 3, until=0.5), teacher=Teacher(completion=Completion())
+    prior=Prior(),
+    rotation_limit=RotationLimit(),
+    distortion=Distortion(),
+    vicinal=Vicinal(share=1 / 3, until=0.5),
+    teacher=Teacher(completion=Completion()),
 )
 """What `nnUNetTrainerRAMP` starts from, before it drops what the dataset has no use for."""

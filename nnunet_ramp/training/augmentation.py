@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from batchgeneratorsv2.transforms.utils.pseudo2d import Convert2DTo3DTransform
-from numpy.typing import NDArray
 from torch import Tensor
 
-from nnunet_ramp.recipe.settings import Warping
+from nnunet_ramp.recipe.settings import RotationLimit
 
 
 @dataclass(frozen=True)
@@ -32,26 +30,19 @@ class Warp:
 
 
 class Augmentation:
-    def __init__(self, stock: Any, roomy_shape: Sequence[int], warping: Warping | None = None) -> None:
+    def __init__(self, stock: Any, roomy_shape: Sequence[int], limit: RotationLimit | None = None) -> None:
         """`stock` is nnU-Net's list of transforms, and `roomy_shape` the crop that leaves room to rotate."""
         self.roomy_shape = tuple(int(size) for size in roomy_shape)
-        self._shift = warping.shift if warping else 0
         steps = stock.transforms
         self._spatial = next((step for step in steps if isinstance(step, SpatialTransform)), None)
-        if warping and self._spatial:
+        if limit and self._spatial:
             # Never wider than nnU-Net's own range, which the roomy shape was sized for.
-            angle = min(math.radians(warping.degrees), self._spatial.rotation[1])
+            angle = min(math.radians(limit.degrees), self._spatial.rotation[1])
             self._spatial.rotation = (-angle, angle)
-            self._spatial.p_rotation = self._spatial.p_scaling = warping.share
         spatial = [
             index for index, step in enumerate(steps) if isinstance(step, SpatialTransform | Convert2DTo3DTransform)
         ]
         self.finish = ComposeTransforms(steps[max(spatial, default=-1) + 1 :])
-
-    def draw_shift(self, shape: Sequence[int]) -> NDArray[np.int64]:
-        """Whole voxels per axis. Where a patch covers the image, nnU-Net would show most structures in one place."""
-        reach = (np.array(shape) * self._shift).astype(int)
-        return np.random.randint(-reach, reach + 1)
 
     def draw_warp(self) -> Warp | None:
         """None for the two samples in three that are only cropped, and so need not be read at the roomy shape."""

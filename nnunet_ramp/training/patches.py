@@ -84,7 +84,6 @@ class PatchCutter:
         data, _, _, properties = self._case(case)
         start = np.array(self._stock.get_bbox(data.shape[1:], foreground, properties["class_locations"])[0])
         roomy, final = np.array(self._stock.patch_size), np.array(self._stock.final_patch_size)
-        start += self._augmentation.draw_shift(self._stock.final_patch_size)
         warp = self._augmentation.draw_warp()
         return (start, roomy, warp) if warp else (start + roomy // 2 - final // 2, final, None)
 

@@ -1,7 +1,9 @@
 """The training step, top to bottom."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,8 @@ from nnunet_ramp.functional.marginal import DeepMarginalLoss
 from nnunet_ramp.functional.target import Target
 from nnunet_ramp.functional.views import pasted, pasted_target
 from nnunet_ramp.ingredients.context import Moment
-from nnunet_ramp.ingredients.region_mixing import draw_boxes, draw_view
+from nnunet_ramp.ingredients.distortion import draw_intensities, draw_movement
+from nnunet_ramp.ingredients.region_mixing import draw_boxes
 from nnunet_ramp.training.batch import Batch
 from nnunet_ramp.training.kit import Kit
 
@@ -47,23 +50,30 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
 
     # The teacher completes the labels on the plain view, and the student gets a harder one.
     completion = kit.recipe.completion
-    filled = None
-    whole = given
+    filled = whole = None
+    changes: list[Callable[[Target], Target]] = []
     if completion and kit.completer and kit.teacher and moment.progress >= completion.start:
         logits = kit.teacher(images)
         filled = kit.completer.complete(logits, given, moment)
-        boxes = []
+        whole = teaching.completed(logits, given, confidence=0) if kit.adversarial else None
+        del logits
         if completion.mixing:
             boxes = draw_boxes(completion.mixing, range(reserved, size), size, images.shape, moment)
-        if kit.adversarial:
-            whole = pasted_target(teaching.completed(logits, given, confidence=0), boxes)
-        del logits
-        images, given, filled = pasted(images, boxes), pasted_target(given, boxes), pasted_target(filled, boxes)
-        if completion.view:
-            images[:, : kit.channels] = draw_view(completion.view, images[:, : kit.channels], moment)
-        shown = boxes[0].into if boxes else size - 1
-        moment.show("student's view", images[shown])
-        moment.show("completed labels", filled.probabilities[shown])
+            images = pasted(images, boxes)
+            changes.append(partial(pasted_target, boxes=boxes))
+    if distortion := kit.recipe.distortion:
+        movement = draw_movement(distortion, images.shape, reserved, moment)
+        images = movement.of_values(images)
+        images[:, : kit.channels] = draw_intensities(distortion, images[:, : kit.channels], moment)
+        changes.append(movement.of_target)
+    for change in changes:
+        given = change(given)
+        filled = change(filled) if filled else None
+        whole = change(whole) if whole else None
+    if changes:
+        moment.show("student's view", images[size - 1])
+    if filled:
+        moment.show("completed labels", filled.probabilities[size - 1])
     if lesson:
         images = torch.cat([lesson.images, images[reserved:]])
         if kit.consistency and kit.consistency.noise:
@@ -79,16 +89,16 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
     if completion and filled is not None:
         completion_loss = student.loss(outputs, filled[:size], recompute=True)
         moment.measurements["completion"] = completion_loss.detach()
-        loss = completion.marginal_weight * loss + completion.weight * completion_loss
+        loss = loss + completion.weight * completion_loss
     if kit.consistency and lesson:
         loss = loss + kit.consistency.loss(outputs[0][asked], lesson, moment)
     if kit.adversarial:
-        loss = loss + kit.adversarial.loss(outputs[0], whole[:size], moment)
+        loss = loss + kit.adversarial.loss(outputs[0], (whole or given)[:size], moment)
     moment.measurements["loss"] = loss.detach()
 
     _descend(student, loss)
     if kit.adversarial:
-        kit.adversarial.learn(outputs[0], whole[:size], moment)
+        kit.adversarial.learn(outputs[0], (whole or given)[:size], moment)
 
 
 def _withheld(target: Target, samples: int) -> Target:

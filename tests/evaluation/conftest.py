@@ -12,7 +12,7 @@ from tests.support.stock import plan_and_preprocess, serial_pools, train
 from tests.support.workspace import use_workspace
 
 # Tests need one model that is decent and one that leaves stray pieces, after few steps.
-PLAIN = ["prior=off", "warping=off", "vicinal=on", "teacher.completion.min_dice=0"]
+PLAIN = ["prior=off", "rotation_limit=off", "distortion=off", "vicinal=on", "teacher.completion.min_dice=0"]
 
 
 @pytest.fixture(scope="session")

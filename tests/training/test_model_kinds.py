@@ -31,7 +31,7 @@ def write_regions():
 def test_regions_learn_an_inner_region_that_half_of_the_cases_leave_out(workspace):
     write_regions()
     # Only their place tells the two balls apart, and shifts would make that take far more steps.
-    name = short(7, "steps_per_epoch=60", "warping=off")
+    name = short(7, "steps_per_epoch=60", "distortion=off")
     stock.train(7, name, "all")
     summary = json.loads((fold_folder(7, name) / "validation" / "summary.json").read_text())
     assert summary["foreground_mean"]["Dice"] > 0.8

@@ -78,13 +78,13 @@ def test_the_default_adapts(situation, vicinal, teacher):
     assert any(note.startswith(f"Teacher: {'on' if teacher else 'off'}") for note in notes)
 
 
-def test_warping_limits_rotations_only_where_anatomy_has_sides():
-    def warping(situation):
-        return adapted(DEFAULT, situation, (), "T")[0].warping
+def test_rotations_are_limited_only_where_anatomy_has_sides_and_labels_are_missing():
+    def limit(situation):
+        return adapted(DEFAULT, situation, (), "T")[0].rotation_limit
 
-    assert warping(Situation(0, 9, 0, 3, one_sided=("lung",))).degrees == 30
-    assert warping(Situation(0, 9, 0, 3)).degrees == 180
-    assert warping(Situation(9, 0, 0, 1)) is None
+    assert limit(Situation(0, 9, 0, 3, one_sided=("lung",))).degrees == 15
+    assert limit(Situation(0, 9, 0, 3)) is None
+    assert limit(Situation(9, 0, 0, 1, one_sided=("lung",))) is None
 
 
 def test_the_discriminator_gets_complete_targets_or_is_refused():

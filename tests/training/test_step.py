@@ -14,7 +14,7 @@ from nnunet_ramp.training.batch import unpacked
 from tests.training.trainers import FLAT, FULL, SOLID, SUFFIXES, started, stepped, weights_of
 
 EVERYTHING = ["adversarial=on", "teacher.consistency.contour=on", "teacher.consistency.passes=2"]
-EVERYTHING += ["vicinal=on", "teacher.completion.min_dice=0"]
+EVERYTHING += ["vicinal=on", "rotation_limit=on", "teacher.completion.min_dice=0"]
 
 
 def test_with_everything_off_a_step_is_stock_nnunets(planned):
@@ -104,9 +104,14 @@ CHANGES = {
     "steps_per_epoch": 3,
     "prior.foreground": 0.5,
     "teacher.completion.min_dice": 1,
-    "warping.degrees": 5,
-    "warping.share": 1,
-    "warping.shift": 0,
+    "rotation_limit.degrees": 90,
+    "distortion.shift": 0,
+    "distortion.bend": 0,
+    "distortion.shading": 0,
+    "distortion.min_gamma": 0.2,
+    "distortion.max_gamma": 3,
+    "distortion.gain": 0.9,
+    "distortion.noise": 1,
     "vicinal.alpha": "inf",
     "vicinal.share": 1,
     "vicinal.until": 1,
@@ -119,14 +124,9 @@ CHANGES = {
     "teacher.completion.start": 0,
     "teacher.completion.confidence": 0.99,
     "teacher.completion.weight": 2,
-    "teacher.completion.marginal_weight": 2,
     "teacher.completion.mixing.share": 0.1,
     "teacher.completion.mixing.min_side": 0.1,
     "teacher.completion.mixing.max_side": 1,
-    "teacher.completion.view.min_gamma": 0.2,
-    "teacher.completion.view.max_gamma": 3,
-    "teacher.completion.view.gain": 0.9,
-    "teacher.completion.view.noise": 1,
     "teacher.consistency.passes": 1,
     "teacher.consistency.weight": 5,
     "teacher.consistency.dropout": 0.1,
@@ -168,6 +168,29 @@ def test_contour_noise_reaches_only_the_open_samples_and_those_are_not_supervise
     noise = (seen["images"] - batch.images).abs().flatten(1).amax(1)
     assert (noise > 0).tolist() == (~seen["known"]).tolist() == [True] * 3 + [False] * 3
     assert noise.max() <= 0.6
+
+
+@pytest.mark.parametrize("dataset", [FLAT, SOLID])
+@pytest.mark.parametrize("suffix", ["", "_Full"])
+def test_the_student_gets_labels_that_lie_on_its_view(planned, dataset, suffix):
+    plain = [f"distortion.{name}" for name in ("shading=0", "min_gamma=1", "max_gamma=1", "gain=0", "noise=0")]
+    trainer = started(dataset, suffix, "teacher.completion.start=0", "vicinal=off" if not suffix else "seed=1", *plain)
+    batch = unpacked(next(trainer.dataloader_train), trainer.run.scheme, trainer.device)
+    batch.images[:] = 10 * (batch.target.probabilities.sum(1, keepdim=True) > 0)
+    seen, targets = {}, []
+    trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
+
+    def loss(outputs, target, recompute):
+        targets.append(target.probabilities.sum(1, keepdim=True) > 0)
+        return trainer.loss(outputs, target)
+
+    step.train_step(
+        step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()
+    )
+    (given, completed), marked = targets, seen["images"] > 5
+    assert not torch.equal(marked, batch.images > 5)
+    assert torch.equal(given[batch.open :], marked[batch.open :])
+    assert completed[marked].all()
 
 
 @pytest.mark.parametrize(("dataset", "precision"), [(FLAT, torch.float16), (SOLID, torch.bfloat16)])
