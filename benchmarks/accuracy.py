@@ -1,7 +1,6 @@
 """The accuracy benchmark: `python -m benchmarks.accuracy --help`. Run it again to resume."""
 
 import argparse
-import json
 import multiprocessing
 import os
 import sys
@@ -9,7 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.runs import Run
-from benchmarks.scenarios import SCENARIOS
+from benchmarks.scenarios import SCENARIOS, TUNING_SCENARIOS
+from benchmarks.scores import Scores
 
 
 def planned_runs(options: argparse.Namespace) -> list[Run]:
@@ -19,16 +19,18 @@ def planned_runs(options: argparse.Namespace) -> list[Run]:
         for seed in options.seeds or range(scenario.seeds):
             methods = options.methods or scenario.methods + (scenario.further_methods if seed == 0 else ())
             folders = options.data.resolve(), options.work.resolve()
-            runs += [Run(name, seed, method, *folders, options.full_size, options.bfloat16) for method in methods]
+            runs += [Run(name, seed, method, *folders, options.full_size) for method in methods]
     return runs
 
 
-def _execute_logged(run: Run, split: str) -> None:
+def _execute_logged(run: Run, scores: Scores) -> None:
+    # nnU-Net opens pools of 12 processes to list files. Spawned as this one was, each would import everything again.
+    multiprocessing.set_start_method(None, force=True)
     run.folder.mkdir(parents=True, exist_ok=True)
-    with (run.folder / f"{run.trainer}-{run.configuration}.log").open("a") as log:
+    with (run.work / f"{run.name}.log").open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-        run.execute(split)
+        scores.add(run, run.execute(scores.split))
 
 
 def parse_options() -> argparse.Namespace:
@@ -39,16 +41,17 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--on", choices=("test", "tuning"), default="test", help="choose settings only on tuning cases")
     parser.add_argument("--data", type=Path, default=os.environ.get("NNUNET_RAMP_DATA"), help="or NNUNET_RAMP_DATA")
     parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))
+    parser.add_argument("--scores", type=Path, help="the file of finished runs; scores.jsonl in --work by default")
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side, each on one core")
     parser.add_argument("--full-size", action="store_true", help="for a GPU: nothing reduced, 1,000 epochs")
-    parser.add_argument("--bfloat16", action="store_true", help="mixed precision for a CPU that has it")
     options = parser.parse_args()
     if options.data is None:
         parser.error("name the data folder with --data or NNUNET_RAMP_DATA")
     if unknown := set(options.scenarios) - set(SCENARIOS):
         parser.error(f"there is no scenario {', '.join(unknown)}")
-    if options.on == "tuning" and not set(options.scenarios or SCENARIOS) <= {"chest-5", "heart", "heart-weak"}:
+    if options.on == "tuning" and not set(options.scenarios or SCENARIOS) <= TUNING_SCENARIOS:
         parser.error("settings are chosen only on chest-5 and the heart")
+    options.scores = Scores((options.scores or options.work / "scores.jsonl").resolve(), options.on)
     return options
 
 
@@ -57,12 +60,12 @@ def main() -> None:
     runs = planned_runs(options)
     os.environ["OMP_NUM_THREADS"] = "1"
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        waiting = [run for run in runs if not run.result_file(options.on).is_file()]
-        jobs = {run: pool.submit(_execute_logged, run, options.on) for run in waiting}
+        waiting = {run.name: run for run in runs if not options.scores.of(run)}
+        jobs = {name: pool.submit(_execute_logged, run, options.scores) for name, run in waiting.items()}
         for run in runs:
-            if run in jobs:
-                jobs[run].result()
-            result = json.loads(run.result_file(options.on).read_text())
+            if run.name in jobs:
+                jobs[run.name].result()
+            result = options.scores.of(run)
             structures = " ".join(f"{value:.3f}" for value in result["structures"].values())
             print(f"{run.scenario_name} seed {run.seed}: {result['score']:.3f} ({structures}) {run.method}", flush=True)
 

@@ -13,13 +13,11 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
 
 from benchmarks import datasets
-from benchmarks.mixed_precision import use_bfloat16
 from benchmarks.scenarios import SCENARIOS, Scenario
 from nnunet_ramp.adapter import trainers
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import Recipe
-from nnunet_ramp.storage.atomic import write_json
 from nnunet_ramp.storage.cases import raw_cases
 from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import ROOTS, Dataset
@@ -33,11 +31,13 @@ class Run:
     scenario_name: str
     seed: int
     method: str
-    """A baseline or a trainer's short name, then any settings: `RAMP vicinal=off`. `wide` keeps the planned network."""
+    """A baseline or a trainer's short name, then any settings: `RAMP vicinal=off`.
+
+    The word `wide` keeps the planned network, and `every-label` trains on the oracle's labels.
+    """
     data: Path
     work: Path
     full_size: bool = False
-    bfloat16: bool = False
 
     @property
     def scenario(self) -> Scenario:
@@ -58,6 +58,10 @@ class Run:
         return not self.full_size and "wide" not in self.method.split()
 
     @property
+    def dataset_id(self) -> int:
+        return _EVERY_LABEL if {"oracle", "every-label"} & set(self.method.split()) else _PARTIAL
+
+    @property
     def settings(self) -> list[str]:
         length = (1000, 250, 50) if self.full_size else (10, 100, 1)
         values = dict(zip(("epochs", "steps_per_epoch", "validation_steps"), map(str, length), strict=True))
@@ -69,34 +73,31 @@ class Run:
         """Named after all that is trained, so that a changed default is never served an older result."""
         recipe = getattr(trainers, self.trainer).recipe if hasattr(trainers, self.trainer) else Recipe()
         described = overridden(recipe, parse_settings(self.settings)).model_dump(exclude_none=True)
-        digest = hashlib.sha256(json.dumps([described, self.narrow, self.bfloat16], sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps([described, self.narrow], sort_keys=True).encode())
         return f"run_{digest.hexdigest()[:10]}"
 
-    def result_file(self, split: str) -> Path:
-        return self.folder / "scores" / f"{self.trainer}-{self.configuration}-{split}.json"
+    @property
+    def name(self) -> str:
+        return f"{self.folder.name}/{self.dataset_id}-{self.trainer}-{self.configuration}"
 
-    def execute(self, split: str) -> None:
-        """Needs a process of its own: it sets nnU-Net's variables."""
+    def execute(self, split: str) -> dict[str, Any]:
+        """The scores. Needs a process of its own: it sets nnU-Net's variables."""
         for variable in ROOTS:
             (self.folder / variable).mkdir(parents=True, exist_ok=True)
             os.environ[variable] = str(self.folder / variable)
         os.environ["nnUNet_extTrainer"] += os.pathsep + str(Path(__file__).with_name("baselines"))  # noqa: SIM112
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        dataset_id = _EVERY_LABEL if self.trainer == _BASELINES["oracle"] else _PARTIAL
         with FileLock(self.folder / "preparing.lock"):
-            self._prepare(dataset_id, split)
+            self._prepare(split)
         if device.type == "cpu":
             os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
-        model = Dataset.find(dataset_id).model_folder(self.trainer, "nnUNetPlans", self.configuration)
-        if self.bfloat16:
-            use_bfloat16()
+        model = Dataset.find(self.dataset_id).model_folder(self.trainer, "nnUNetPlans", self.configuration)
         if not (model / "fold_all" / "checkpoint_final.pth").is_file():
-            self._train(dataset_id, device)
-        self.result_file(split).parent.mkdir(exist_ok=True)
-        write_json(self.result_file(split), self._score(model, split, device))
+            self._train(device)
+        return self._score(model, split, device)
 
-    def _prepare(self, dataset_id: int, split: str) -> None:
-        scenario, sources = self.scenario, self.folder / "sources"
+    def _prepare(self, split: str) -> None:
+        scenario, sources, dataset_id = self.scenario, self.folder / "sources", self.dataset_id
         if not (done := sources / f"{dataset_id}.done").exists():
             folder = sources / str(dataset_id)
             datasets.build_training_set(scenario, self.data, self.seed, folder, dataset_id, dataset_id == _EVERY_LABEL)
@@ -108,9 +109,9 @@ class Run:
         if not any(Dataset.find(dataset_id).results.glob(f"*__{self.configuration}/*/*.pth")):
             configure(dataset_id, self.configuration, scenario.configuration, self.narrow, self.settings)
 
-    def _train(self, dataset_id: int, device: torch.device) -> None:
+    def _train(self, device: torch.device) -> None:
         """`nnUNetv2_train ... all --c`, less its large plot and its closing validation on the training cases."""
-        trainer = get_trainer_from_args(str(dataset_id), self.configuration, "all", self.trainer, device=device)
+        trainer = get_trainer_from_args(str(self.dataset_id), self.configuration, "all", self.trainer, device=device)
         trainer.logger.plot_progress_png = lambda folder: None
         maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
         torch.backends.cudnn.benchmark = True
@@ -119,7 +120,7 @@ class Run:
     def _score(self, model: Path, split: str, device: torch.device) -> dict[str, Any]:
         scored = Dataset.find(SCORED[split])
         cases = raw_cases(scored.raw, scored.dataset_json())
-        output = self.folder / "predictions" / self.result_file(split).stem
+        output = self.work / f"{self.name}-{split}"
         predictor = nnUNetPredictor(device=device, allow_tqdm=False)
         predictor.initialize_from_trained_model_folder(str(model), ["all"])
         output.mkdir(parents=True, exist_ok=True)
@@ -132,5 +133,5 @@ class Run:
             "score": getattr(result.overall, metric).mean,
             "metrics": {name: getattr(result.overall, name).mean for name in ("dice", "iou", "hd95", "asd")},
             "structures": {name: getattr(group, metric).mean for name, group in result.structures.items()},
-            "cases": [[each.case, each.structure, each.value(metric)] for each in result.scores],
+            "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         }

@@ -69,12 +69,14 @@ class Scenario:
 
 
 def _chest(*counts: int, **options: object) -> Scenario:
-    settings: dict = {"labelled": [("jsrt", count) for count in counts], "further_methods": ("Vicinal",)} | options
-    return Scenario(CHEST, metric="iou", reduced=128, **settings)
+    settings: dict = {"labelled": [("jsrt", count) for count in counts], "further_methods": ("Vicinal",)}
+    return Scenario(CHEST, metric="iou", **(settings | {"reduced": 128} | options))
 
 
 SCENARIOS: Mapping[str, Scenario] = {
     "chest-5": _chest(5, 5, 5, seeds=3, further_methods=("Vicinal", "Adversarial", "Full")),
+    # The same cases at a third of the cost, for trying settings. It runs only the methods that are asked for.
+    "chest-5-64px": _chest(5, 5, 5, seeds=3, methods=(), further_methods=(), reduced=64),
     "chest-50": _chest(50, 50, 50),
     "chest-imbalanced": _chest(50, 50, 5),
     "chest-sites": _chest(
@@ -94,3 +96,4 @@ SCENARIOS: Mapping[str, Scenario] = {
         rest_unlabelled=True,
     ),
 }
+TUNING_SCENARIOS = {"chest-5", "chest-5-64px", "heart", "heart-weak"}

@@ -3,7 +3,6 @@
 It takes the options of `benchmarks.accuracy`, prints Markdown, and saves accuracy.png in the work folder.
 """
 
-import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -67,8 +66,8 @@ def main() -> None:
     options = parse_options()
     results: Results = defaultdict(lambda: defaultdict(dict))
     for run in planned_runs(options):
-        if (path := run.result_file(options.on)).is_file():
-            results[run.scenario_name][run.method][run.seed] = json.loads(path.read_text())
+        if result := options.scores.of(run):
+            results[run.scenario_name][run.method][run.seed] = result
     if not results:
         raise SystemExit(f"No run with these options has finished in {options.work}.")
     methods = list(dict.fromkeys(method for runs in results.values() for method in runs))
