@@ -2,8 +2,9 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 CHEST = ("left_lung", "right_lung", "heart")
 HEART = ("right_ventricle", "myocardium", "left_ventricle")
@@ -68,9 +69,9 @@ class Scenario:
         return [Scan(collection, name, available) for name in (data / collection / f"{split}.txt").read_text().split()]
 
 
-def _chest(*counts: int, **options: object) -> Scenario:
-    settings: dict = {"labelled": [("jsrt", count) for count in counts], "further_methods": ("Vicinal",)}
-    return Scenario(CHEST, metric="iou", **(settings | {"reduced": 128} | options))
+def _chest(*counts: int, **options: Any) -> Scenario:
+    labelled = [("jsrt", count) for count in counts]
+    return replace(Scenario(CHEST, labelled, metric="iou", further_methods=("Vicinal",), reduced=128), **options)
 
 
 SCENARIOS: Mapping[str, Scenario] = {
