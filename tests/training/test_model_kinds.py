@@ -57,9 +57,8 @@ def test_ignored_voxels_get_no_gradient(workspace, suffix):
         labels[:, 12:20] = 4
         Image.fromarray(labels).save(path)
     stock.plan_and_preprocess(7)
-    trainer = started(
-        7, suffix, *["teacher.completion.start=0", "teacher.completion.mixing.share=0"] * (suffix == "_Full")
-    )
+    in_place = ["teacher.completion.mixing.share=0", "distortion.shift=0", "distortion.bend=0"]
+    trainer = started(7, suffix, *["teacher.completion.start=0", *in_place] * (suffix == "_Full"))
     gradients = []
     trainer.network.register_forward_hook(lambda _, __, outputs: outputs[0].register_hook(gradients.append) and None)
     batch = next(trainer.dataloader_train)

@@ -187,8 +187,8 @@ def test_the_student_gets_labels_that_lie_on_its_view(planned, dataset, suffix):
     step.train_step(
         step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()
     )
-    (given, completed), marked = targets, seen["images"] > 5
-    assert not torch.equal(marked, batch.images > 5)
+    (given, completed), marked = targets, seen["images"][:, :1] > 5
+    assert not torch.equal(marked, batch.images[: batch.size, :1] > 5)
     assert torch.equal(given[batch.open :], marked[batch.open :])
     assert completed[marked].all()
 
