@@ -8,7 +8,7 @@ from matplotlib import colormaps, style
 from matplotlib.figure import Figure
 from torch import Tensor
 
-_LABEL_PANELS = ("labels", "completed labels")
+_LABEL_PANELS = ("labels", "its labels", "completed labels")
 _MAP_PANELS = ("uncertainty", "contour noise")
 _NEW_SAMPLE_PANELS = ("sample", "student's view", "teacher's input")
 

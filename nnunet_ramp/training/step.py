@@ -70,10 +70,9 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
         given = change(given)
         filled = change(filled) if filled else None
         whole = change(whole) if whole else None
-    if changes:
+    if changes or filled:
         moment.show("student's view", images[size - 1])
-    if filled:
-        moment.show("completed labels", filled.probabilities[size - 1])
+        moment.show("completed labels" if filled else "its labels", (filled or given).probabilities[size - 1])
     if lesson:
         images = torch.cat([lesson.images, images[reserved:]])
         if kit.consistency and kit.consistency.noise:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from nnunetv2.run.run_training import get_trainer_from_args
@@ -44,6 +46,16 @@ def test_every_trainer_moves_all_its_networks_and_measures_all_its_terms(planned
     assert all(value.isfinite() for name, value in last.items() if not name.endswith("_gate"))
     for name, weights in weights_of(trainer).items():
         assert not torch.equal(weights, before[name]), name
+
+
+@pytest.mark.parametrize("dataset", [FLAT, SOLID])
+@pytest.mark.parametrize("recipe", [*([suffix] for suffix in SUFFIXES), ["", "distortion=off"], ["", "teacher=off"]])
+def test_pictures_are_drawn_before_and_after_the_teacher_starts(planned, dataset, recipe):
+    trainer = started(dataset, *recipe, "steps_per_epoch=1")
+    trainer.save_every = 1
+    for trainer.current_epoch in range(2):
+        stepped(trainer, 1)
+    assert len(list(Path(trainer.output_folder).glob("samples/*.png"))) == 2
 
 
 @pytest.mark.parametrize("moving", ["student", "noise", "discriminator"])
