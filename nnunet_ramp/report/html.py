@@ -9,6 +9,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.report.coverage import coverage
+from nnunet_ramp.report.pictures import structure_colours
+from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.atomic import replacing
 
 _SIGNATURE = '<meta name="generator" content="nnunet-ramp">'
@@ -26,7 +29,7 @@ def check_output(path: Path) -> Path:
     return path
 
 
-def write_page(template: str, path: Path, **content: Any) -> Path:
+def write_page(template: str, path: Path, scans: Scans, **content: Any) -> Path:
     environment = Environment(
         loader=PackageLoader("nnunet_ramp.report"),
         autoescape=True,
@@ -36,7 +39,15 @@ def write_page(template: str, path: Path, **content: Any) -> Path:
     )
     environment.filters["embedded"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
     environment.tests["known"] = math.isfinite
-    page = environment.get_template(template).render(today=date.today(), **content)
+    page = environment.get_template(template).render(
+        today=date.today(),
+        dataset=scans.dataset.name,
+        sources=scans.sources,
+        colours=structure_colours(scans.scheme.structures),
+        scheme=scans.scheme,
+        coverage=coverage(scans),
+        **content,
+    )
     with replacing(path) as scratch:
         scratch.write_text(page, encoding="utf-8")
     return path

@@ -10,10 +10,9 @@ import numpy as np
 from nnunet_ramp.annotation.summary import summarise
 from nnunet_ramp.annotation.table import SliceRange
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.report.coverage import coverage
 from nnunet_ramp.report.html import check_output, write_page
 from nnunet_ramp.report.mixes import Mix, can_mix, draw_cases, mix
-from nnunet_ramp.report.pictures import Picture, outlines, slice_picture, structure_colours
+from nnunet_ramp.report.pictures import Picture, outlines, slice_picture
 from nnunet_ramp.report.problems import find_problems
 from nnunet_ramp.report.progress import shown
 from nnunet_ramp.report.scans import Plane, Scans, fullest_plane, spread
@@ -95,17 +94,7 @@ def inspect(dataset: int | str, output: Path | str | None = None, *, cases: Sequ
         ranges=[_ends(scans, *each) for each in shown(ranges if cases else spread(ranges, RANGES), "Drawing ranges")],
         mixes=[mix(scans, drawn, rng) for drawn in shown([drawn for drawn in draws if drawn], "Mixing samples")],
     )
-    write_page(
-        "inspection.html",
-        path,
-        dataset=found.name,
-        sources=scans.sources,
-        colours=structure_colours(scans.scheme.structures),
-        scheme=scans.scheme,
-        coverage=coverage(scans),
-        inspection=inspection,
-        range_count=len(ranges),
-    )
+    write_page("inspection.html", path, scans, inspection=inspection, range_count=len(ranges))
     return inspection
 
 

@@ -7,11 +7,10 @@ from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.evaluation.scores import Evaluation
 from nnunet_ramp.report import dropouts
-from nnunet_ramp.report.coverage import coverage
 from nnunet_ramp.report.curves import main_curves, read_logs, term_curves
 from nnunet_ramp.report.examples import Example, dropout_picture, example, worst_and_best
 from nnunet_ramp.report.html import check_output, write_page
-from nnunet_ramp.report.pictures import Picture, structure_colours
+from nnunet_ramp.report.pictures import Picture
 from nnunet_ramp.report.progress import shown
 from nnunet_ramp.report.runs import Run, runs_of
 from nnunet_ramp.report.scans import Scans
@@ -106,11 +105,7 @@ def write_report(
     write_page(
         "report.html",
         path,
-        dataset=found.name,
-        sources=scans.sources,
-        colours=structure_colours(scans.scheme.structures),
-        scheme=scans.scheme,
-        coverage=coverage(scans),
+        scans,
         has_model_labels=any(record.model_labelled for record in scans.table.cases.values()),
         same_cases=len({frozenset(section.evaluation.predictions) for section in sections}) == 1,
         gaps=gaps,
