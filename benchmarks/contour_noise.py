@@ -22,7 +22,8 @@ BANDS = {
 
 def main() -> None:
     options = parse_options()
-    run = Run("atrium", 0, "ContourNoise", options.data, options.work, options.full_size)
+    (method,) = options.methods or ["ContourNoise"]
+    run = Run("atrium", 0, method, options.data, options.work, options.full_size)
     (path,) = run.folder.glob(f"nnUNet_results/*/*__{run.configuration}/fold_all/checkpoint_final.pth")
     checkpoint = torch.load(path, map_location="cpu", weights_only=False)
     plans = PlansManager(checkpoint["init_args"]["plans"])
