@@ -7,6 +7,8 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from joblib.externals.loky import get_reusable_executor
+
 from benchmarks.runs import Run
 from benchmarks.scenarios import SCENARIOS, TUNING_SCENARIOS
 from benchmarks.scores import Scores
@@ -19,7 +21,7 @@ def planned_runs(options: argparse.Namespace) -> list[Run]:
         for seed in options.seeds or range(scenario.seeds):
             methods = options.methods or scenario.methods + (scenario.further_methods if seed == 0 else ())
             folders = options.data.resolve(), options.work.resolve()
-            runs += [Run(name, seed, method, *folders, options.full_size) for method in methods]
+            runs += [Run(name, seed, method, *folders, options.full_size, options.bfloat16) for method in methods]
     return runs
 
 
@@ -30,7 +32,11 @@ def _execute_logged(run: Run, scores: Scores) -> None:
     with (run.work / f"{run.name}.log").open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-        scores.add(run, run.execute(scores.split))
+        try:
+            scores.add(run, run.execute(scores.split))
+        finally:
+            # Or this process would wait up to five minutes for the idle workers that converted its cases.
+            get_reusable_executor(reuse=True).shutdown(kill_workers=True)
 
 
 def parse_options() -> argparse.Namespace:
@@ -44,6 +50,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--scores", type=Path, help="the file of finished runs; scores.jsonl in --work by default")
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side, each on one core")
     parser.add_argument("--full-size", action="store_true", help="for a GPU: nothing reduced, 1,000 epochs")
+    parser.add_argument("--bfloat16", action="store_true", help="mixed precision, for a CPU that has it")
     options = parser.parse_args()
     if options.data is None:
         parser.error("name the data folder with --data or NNUNET_RAMP_DATA")

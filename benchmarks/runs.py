@@ -13,6 +13,7 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
 
 from benchmarks import datasets
+from benchmarks.mixed_precision import use_bfloat16
 from benchmarks.scenarios import SCENARIOS, Scenario
 from nnunet_ramp.adapter import trainers
 from nnunet_ramp.evaluation.evaluate import evaluate
@@ -38,6 +39,7 @@ class Run:
     data: Path
     work: Path
     full_size: bool = False
+    bfloat16: bool = False
 
     @property
     def scenario(self) -> Scenario:
@@ -91,6 +93,8 @@ class Run:
             self._prepare(split)
         if device.type == "cpu":
             os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
+        if self.bfloat16:
+            use_bfloat16()
         model = Dataset.find(self.dataset_id).model_folder(self.trainer, "nnUNetPlans", self.configuration)
         if not (model / "fold_all" / "checkpoint_final.pth").is_file():
             self._train(device)
@@ -134,4 +138,5 @@ class Run:
             "metrics": {name: getattr(result.overall, name).mean for name in ("dice", "iou", "hd95", "asd")},
             "structures": {name: getattr(group, metric).mean for name, group in result.structures.items()},
             "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+            "bfloat16": self.bfloat16,
         }

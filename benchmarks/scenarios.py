@@ -36,7 +36,9 @@ class Scenario:
     """Run on the first seed."""
     reduced: float | None = None
     """The side in pixels of a reduced X-ray, or the finest spacing in mm of a reduced volume."""
-    rest_unlabelled: bool = False
+    unlabelled: int = 0
+    """How many further patients have no labels."""
+    shuffled: bool = True
     weak_labels: bool = False
 
     def training_scans(self, data: Path, seed: int) -> list[Scan]:
@@ -46,14 +48,12 @@ class Scenario:
             listed = self.listed(data, collection, "train")
             if collection not in patients:
                 patients[collection] = list(dict.fromkeys(scan.patient for scan in listed))
-                # Semi-supervised work on the atrium takes the first cases as the labelled ones.
-                if not self.rest_unlabelled:
+                if self.shuffled:
                     random.Random(seed).shuffle(patients[collection])
             chosen, patients[collection] = patients[collection][:count], patients[collection][count:]
             scans += [Scan(collection, scan.name, (structure,)) for scan in listed if scan.patient in chosen]
-            if self.rest_unlabelled:
-                scans += [Scan(collection, scan.name, ()) for scan in listed if scan.patient not in chosen]
-        return scans
+        further = patients[collection][: self.unlabelled]
+        return scans + [Scan(collection, scan.name, ()) for scan in listed if scan.patient in further]
 
     def scored_scans(self, data: Path, seed: int, split: str) -> list[Scan]:
         """The test cases, or for choosing settings up to 40 training cases that this seed does not train on."""
@@ -78,6 +78,7 @@ SCENARIOS: Mapping[str, Scenario] = {
     "chest-5": _chest(5, 5, 5, seeds=3, further_methods=("Vicinal", "Adversarial", "Full")),
     # The same cases at a third of the cost, for trying settings. It runs only the methods that are asked for.
     "chest-5-64px": _chest(5, 5, 5, seeds=3, methods=(), further_methods=(), reduced=64),
+    "chest-5-unlabelled": _chest(5, 5, 5, seeds=3, methods=(), further_methods=(), reduced=64, unlabelled=90),
     "chest-50": _chest(50, 50, 50),
     "chest-imbalanced": _chest(50, 50, 5),
     "chest-sites": _chest(
@@ -94,7 +95,8 @@ SCENARIOS: Mapping[str, Scenario] = {
         "3d_fullres",
         further_methods=("MeanTeacher", "ContourNoise"),
         reduced=2.5,
-        rest_unlabelled=True,
+        unlabelled=72,
+        shuffled=False,  # Semi-supervised work on the atrium takes the first cases as the labelled ones.
     ),
 }
-TUNING_SCENARIOS = {"chest-5", "chest-5-64px", "heart", "heart-weak"}
+TUNING_SCENARIOS = {"chest-5", "chest-5-64px", "chest-5-unlabelled", "heart", "heart-weak"}
