@@ -29,8 +29,10 @@ def vicinal_example(
     # At a small alpha, Dirichlet weights underflow float32, and a structure that overlaps nothing would vanish.
     lookup = weights.float().clamp_min(_SMALLEST_WEIGHT)
     lookup[0] = 0
-    claims = lookup[labels.long()]
-    shares = claims / (claims.sum(0) + epsilon).clamp_min(_SMALLEST_WEIGHT)
-    background = (1 - shares.sum(0)).clamp_min(0)
-    in_mean = (served / served.sum()).view(-1, *[1] * background.ndim)
-    return torch.sum(images * (shares + background * in_mean)[:, None], dim=0), shares
+    claims = lookup.index_select(0, labels.flatten().int()).view(labels.shape)
+    shares = claims.div_(claims.sum(0).add_(epsilon).clamp_min_(_SMALLEST_WEIGHT))
+    background = (1 - shares.sum(0)).clamp_min_(0)
+    mixed = torch.zeros_like(images[0])
+    for image, share, in_mean in zip(images, shares, (served / served.sum()).tolist(), strict=True):
+        mixed.addcmul_(image, share.add(background, alpha=in_mean))
+    return mixed, shares

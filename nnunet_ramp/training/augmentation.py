@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
@@ -27,6 +28,12 @@ class Warp:
         role = "segmentation" if labels else "image"
         warped = self.transform.apply({role: values.reshape(-1, *values.shape[-axes:])}, **self.parameters)[role]
         return warped.reshape(*values.shape[:-axes], *warped.shape[1:])
+
+    def nearest(self) -> Self:
+        """The same warp, in which a voxel takes the label of the nearest one."""
+        transform = copy(self.transform)
+        transform.mode_seg = "nearest"
+        return replace(self, transform=transform)
 
 
 class Augmentation:

@@ -35,7 +35,9 @@ class PatchCutter:
     def real(self, case: Case, foreground: bool, visible: Collection[str], with_spans: bool = True) -> Sample:
         """A patch of the case, in which only the `visible` structures are known."""
         start, shape, warp = self._place(case, foreground)
-        image, labels = self._cut(case, start, shape, warp, visible)
+        image, labels = self._cut(case, start, shape, visible)
+        if warp:
+            image, labels = warp(image), warp(labels, labels=True)
         spans = case.spans if with_spans else {}
         axes = sorted({span.axis for span in spans.values()})
         positions = self._positions(case, axes, start, shape, warp) if axes else None
@@ -57,13 +59,15 @@ class PatchCutter:
         centre = base.frame.relative(start + shape / 2)
         starts = [np.floor(donor.case.frame.position(centre) - shape / 2 + 0.5) for donor in donors]
         cuts = [
-            self._cut(donor.case, corner, shape, warp, donor.structures)
-            for donor, corner in zip(donors, starts, strict=True)
+            self._cut(donor.case, corner, shape, donor.structures) for donor, corner in zip(donors, starts, strict=True)
         ]
         images, labels = torch.stack([image for image, _ in cuts]), torch.cat([labels for _, labels in cuts])
+        if warp:
+            # Interpolating each label of each case would take a third of the time. The mixed image follows the labels.
+            images, labels = warp(images), (warp.nearest() if len(donors) > 1 else warp)(labels, labels=True)
         image, shares = self._mix(images, labels, donors, pool.draw_weights(random), epsilon)
         # The first map tells nnU-Net where to blank the image: only where it is outside every case.
-        labels[0] = torch.where((labels >= 0).any(0), labels[0].clamp_min(0), -1)
+        labels[0] = labels[0].maximum(labels.amax(0).clamp_max(0))
         image, labels, shares = self._finish(image, labels, shares)
         known = frozenset(name for donor in donors for name in donor.structures)
         return Sample(base.key, image, labels, known, shares)
@@ -71,7 +75,9 @@ class PatchCutter:
     def _mix(
         self, images: Tensor, labels: Tensor, donors: Sequence[Donor], weights: Vector, epsilon: float
     ) -> tuple[Tensor, Tensor]:
-        structures = labels.clamp_min(0) * (labels < len(weights))
+        structures = labels.clamp_min(0)
+        if self._scheme.ignore is not None:
+            structures *= labels != self._scheme.ignore
         served = torch.tensor([len(donor.structures) for donor in donors])
         return vicinal_example(images, structures, torch.from_numpy(weights), served, epsilon)
 
@@ -87,9 +93,7 @@ class PatchCutter:
         warp = self._augmentation.draw_warp()
         return (start, roomy, warp) if warp else (start + roomy // 2 - final // 2, final, None)
 
-    def _cut(
-        self, case: Case, start: Vector, shape: Vector, warp: Warp | None, visible: Collection[str]
-    ) -> tuple[Tensor, Tensor]:
+    def _cut(self, case: Case, start: Vector, shape: Vector, visible: Collection[str]) -> tuple[Tensor, Tensor]:
         data, segmentation, previous_stage, _ = self._case(case)
         box = [[int(low), int(low + size)] for low, size in zip(start, shape, strict=True)]
         image = torch.from_numpy(crop_and_pad_nd(data, box, 0)).float()
@@ -99,9 +103,7 @@ class PatchCutter:
         if previous_stage is not None:
             maps = np.concatenate([maps, crop_and_pad_nd(previous_stage, box, -1, cast_cropped_to=np.int16)[None]])
         labels = torch.from_numpy(maps)
-        if self._stock.patch_size_was_2d:
-            image, labels = image[:, 0], labels[:, 0]
-        return (warp(image), warp(labels, labels=True)) if warp else (image, labels)
+        return (image[:, 0], labels[:, 0]) if self._stock.patch_size_was_2d else (image, labels)
 
     def _only(self, visible: Collection[str]) -> Any:
         """A lookup that blanks the other structures, and keeps the ignore label and, as its last entry, -1."""
