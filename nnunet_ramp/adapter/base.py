@@ -16,7 +16,7 @@ from torch import Tensor, distributed
 
 from nnunet_ramp.adapter import checkpoints, figures
 from nnunet_ramp.adapter.loaders import build_loaders, in_workers
-from nnunet_ramp.adapter.run import check_previous_stage, plan_run
+from nnunet_ramp.adapter.run import Run, check_previous_stage, plan_run
 from nnunet_ramp.adapter.validation import validate
 from nnunet_ramp.annotation.table import without_case_names
 from nnunet_ramp.errors import RampError
@@ -49,13 +49,16 @@ class RampTrainer(nnUNetTrainer):
         with _without_traceback():
             super().__init__(plans, configuration, fold, without_case_names(dataset_json), device)
             managers = self.plans_manager, self.configuration_manager
-            self.run = plan_run(type(self).__name__, self.recipe, self.adapts, *managers, fold)
-        self.num_epochs = self.run.recipe.epochs
-        self.num_iterations_per_epoch = self.run.recipe.steps_per_epoch
-        self.num_val_iterations_per_epoch = self.run.recipe.validation_steps
-        self.save_every: int = min(self.save_every, max(1, self.num_epochs // _MILESTONES))
+            self._follow(plan_run(type(self).__name__, self.recipe, self.adapts, *managers, fold))
         self._progress = torch.zeros(())
         self._resumed = False
+
+    def _follow(self, run: Run) -> None:
+        self.run = run
+        self.num_epochs = run.recipe.epochs
+        self.num_iterations_per_epoch = run.recipe.steps_per_epoch
+        self.num_val_iterations_per_epoch = run.recipe.validation_steps
+        self.save_every: int = min(self.save_every, max(1, self.num_epochs // _MILESTONES))
 
     def initialize(self) -> None:
         with _without_traceback():
@@ -205,10 +208,11 @@ class RampTrainer(nnUNetTrainer):
         checkpoints.write(stock, Path(filename), self.run, self.kit)
 
     def load_checkpoint(self, filename_or_checkpoint: str) -> None:
-        if not self.was_initialized:
-            self.initialize()
         checkpoint = torch.load(filename_or_checkpoint, map_location="cpu", weights_only=False)
         with _without_traceback():
+            if not self.was_initialized:
+                self._follow(checkpoints.continued(self.run, checkpoint, self.configuration_manager))
+                self.initialize()
             checkpoints.restore(checkpoint, self.run, self.kit)
         super().load_checkpoint(str(filename_or_checkpoint))
         self._resumed = True

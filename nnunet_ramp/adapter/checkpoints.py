@@ -1,15 +1,17 @@
 """Checkpoints that survive a kill, a changed recipe and a careless restart."""
 
 import shutil
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_ramp.adapter.run import Run
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.recipe.overrides import flattened
+from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage.atomic import replacing
 from nnunet_ramp.training.kit import Kit
@@ -26,13 +28,20 @@ def write(checkpoint: dict[str, Any], path: Path, run: Run, kit: Kit) -> None:
         torch.save(checkpoint | {STATE_KEY: state}, scratch)
 
 
+def continued(run: Run, checkpoint: dict[str, Any], configuration: Any) -> Run:
+    """The run with the recipe that the checkpoint began under, if only the defaults have changed since."""
+    state, arguments = _state(checkpoint), checkpoint["init_args"]
+    then = PlansManager(arguments["plans"]).get_configuration(arguments["configuration"])
+    recipe = Recipe(**state["recipe"])
+    if recipe == run.recipe or then.configuration.get(BLOCK_KEY) != configuration.configuration.get(BLOCK_KEY):
+        return run
+    note = "This run began under other defaults than today's, and keeps its own."
+    return replace(run, recipe=recipe, notes=[*run.notes, note])
+
+
 def restore(checkpoint: dict[str, Any], run: Run, kit: Kit) -> None:
     """Load our state, unless the run that saved it was another one."""
-    state = checkpoint.get(STATE_KEY)
-    if state is None or state["format"] != FORMAT:
-        raise RampError(
-            "This checkpoint was not written by a training with this version of nnunet-ramp or an older one."
-        )
+    state = _state(checkpoint)
     remedy = "Undo the change, or start without --c or --val: the earlier run is then moved aside and kept."
     if state["data"] != _data_identity(run):
         raise RampError(f"The dataset or this fold's cases have changed since the checkpoint was written. {remedy}")
@@ -68,6 +77,15 @@ def set_aside_earlier_run(fold_folder: Path, keep: Path) -> Path | None:
         if path.name not in (EARLIER, keep.name, "wandb"):
             path.rename(destination / path.name)
     return destination
+
+
+def _state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    state = checkpoint.get(STATE_KEY)
+    if state is None or state["format"] != FORMAT:
+        raise RampError(
+            "This checkpoint was not written by a training with this version of nnunet-ramp or an older one."
+        )
+    return state
 
 
 def _data_identity(run: Run) -> dict[str, str]:

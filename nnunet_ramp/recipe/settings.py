@@ -64,7 +64,7 @@ class Completion(Settings):
     start: Share = 0.3
     confidence: Share = 0.75
     min_dice: Share = 0.5
-    weight: Size = 0.4
+    weight: Size = 2.0
     mixing: RegionMixing | None = RegionMixing()
 
 

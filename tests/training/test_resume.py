@@ -4,7 +4,10 @@ import pytest
 import torch
 from nnunetv2.run.run_training import maybe_load_checkpoint
 
+from nnunet_ramp.adapter.trainers import nnUNetTrainerRAMP
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.recipe.overrides import overridden
+from nnunet_ramp.recipe.settings import DEFAULT
 from nnunet_ramp.storage.folders import Dataset
 from tests.support import phantoms, stock
 from tests.training.trainers import (
@@ -12,6 +15,7 @@ from tests.training.trainers import (
     SUFFIXES,
     checkpoint_in,
     fold_folder,
+    log_of,
     short,
     started,
     stepped,
@@ -53,6 +57,29 @@ def test_resuming_equals_an_unbroken_run(planned, monkeypatch, suffix):
     for name, weights in weights_of(unbroken).items():
         assert torch.equal(weights, weights_of(resumed)[name]), name
     assert resumed.logger.get_value("ramp/marginal", None) == unbroken.logger.get_value("ramp/marginal", None)
+
+
+def test_a_run_keeps_the_defaults_that_it_began_under(planned, monkeypatch):
+    loader = started(FLAT).dataloader_train
+    batches = [next(loader) for _ in range(6)]
+    with monkeypatch.context() as release:
+        release.setattr(nnUNetTrainerRAMP, "recipe", overridden(DEFAULT, {"teacher": {"completion": {"weight": 0.4}}}))
+        unbroken = trainer_for(FLAT, "", "epochs=3", name="unbroken")
+        run_on(unbroken, batches)
+        with pytest.raises(Killed):
+            run_on(trainer_for(FLAT, "", "epochs=3"), batches, stop_after=3)
+
+    def resumed():
+        trainer = trainer_for(FLAT, "", "epochs=3")
+        assert trainer.run.recipe.completion.weight != 0.4
+        maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
+        return trainer
+
+    with pytest.raises(Killed):
+        run_on(resumed(), batches, stop_after=5)
+    run_on(again := resumed(), batches)
+    assert torch.equal(weights_of(again)["student"], weights_of(unbroken)["student"])
+    assert "keeps its own" in log_of(again.output_folder)
 
 
 def test_a_kill_while_saving_leaves_a_run_that_resumes(planned, monkeypatch):
