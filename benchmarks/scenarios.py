@@ -74,11 +74,16 @@ def _chest(*counts: int, **options: Any) -> Scenario:
     return replace(Scenario(CHEST, labelled, metric="iou", further_methods=("Vicinal",), reduced=128), **options)
 
 
+def _trial(*counts: int, **options: Any) -> Scenario:
+    """At a third of the cost, for trying settings. It runs only the methods that are asked for."""
+    return _chest(*counts, seeds=3, methods=(), further_methods=(), reduced=64, **options)
+
+
 SCENARIOS: Mapping[str, Scenario] = {
     "chest-5": _chest(5, 5, 5, seeds=3, further_methods=("Vicinal", "Adversarial", "Full")),
-    # The same cases at a third of the cost, for trying settings. It runs only the methods that are asked for.
-    "chest-5-64px": _chest(5, 5, 5, seeds=3, methods=(), further_methods=(), reduced=64),
-    "chest-5-unlabelled": _chest(5, 5, 5, seeds=3, methods=(), further_methods=(), reduced=64, unlabelled=90),
+    "chest-5-64px": _trial(5, 5, 5),
+    "chest-5-unlabelled": _trial(5, 5, 5, unlabelled=90),
+    "chest-5-uneven": _trial(40, 5, 5),
     "chest-50": _chest(50, 50, 50),
     "chest-imbalanced": _chest(50, 50, 5),
     "chest-sites": _chest(
@@ -99,4 +104,4 @@ SCENARIOS: Mapping[str, Scenario] = {
         shuffled=False,  # Semi-supervised work on the atrium takes the first cases as the labelled ones.
     ),
 }
-TUNING_SCENARIOS = {"chest-5", "chest-5-64px", "chest-5-unlabelled", "heart", "heart-weak"}
+TUNING_SCENARIOS = {"chest-5", "chest-5-64px", "chest-5-unlabelled", "chest-5-uneven", "heart", "heart-weak"}

@@ -2,7 +2,16 @@
 
 from nnunet_ramp.adapter.base import RampTrainer
 from nnunet_ramp.recipe.overrides import overridden
-from nnunet_ramp.recipe.settings import DEFAULT, Adversarial, Consistency, ContourNoise, Recipe, Teacher, Vicinal
+from nnunet_ramp.recipe.settings import (
+    DEFAULT,
+    Adversarial,
+    Consistency,
+    ContourNoise,
+    Recipe,
+    RotationLimit,
+    Teacher,
+    Vicinal,
+)
 
 
 class nnUNetTrainerRAMP(RampTrainer):
@@ -15,13 +24,13 @@ class nnUNetTrainerRAMP(RampTrainer):
 class nnUNetTrainerRAMP_Vicinal(RampTrainer):
     """The RAMP paper: vicinal examples only. With weak labels, its RAMP+."""
 
-    recipe = Recipe(vicinal=Vicinal())
+    recipe = Recipe(rotation_limit=RotationLimit(), vicinal=Vicinal())
 
 
 class nnUNetTrainerRAMP_Adversarial(RampTrainer):
     """Vicinal examples with the paper's discriminator."""
 
-    recipe = Recipe(vicinal=Vicinal(), adversarial=Adversarial())
+    recipe = Recipe(rotation_limit=RotationLimit(), vicinal=Vicinal(), adversarial=Adversarial())
 
 
 class nnUNetTrainerRAMP_Marginal(RampTrainer):

@@ -22,8 +22,11 @@ def configure(
     import shlex
 
     from nnunet_ramp.storage import configurations
+    from nnunet_ramp.storage.folders import Dataset
+    from nnunet_ramp.storage.splits import has_folds
 
     options = [] if plans == "nnUNetPlans" else ["-p", plans]
     for added in configurations.configure(dataset, name, base, small, settings or (), plans):
-        command = shlex.join(["nnUNetv2_train", dataset, added, "0", "-tr", "nnUNetTrainerRAMP", *options])
+        fold = "0" if has_folds(Dataset.find(dataset)) else "all"
+        command = shlex.join(["nnUNetv2_train", dataset, added, fold, "-tr", "nnUNetTrainerRAMP", *options])
         print(f"Added {added}. Train it with: {command}")

@@ -112,7 +112,8 @@ def _apply(model: type[Settings], values: dict[str, Any], block: Any, prefix: st
             result[key] = value
             continue
         wanted = value is not None and value is not False
-        if fixed_for and wanted != (values.get(key) is not None):
+        # The range of rotations is no part of what a trainer is named for.
+        if fixed_for and key != "rotation_limit" and wanted != (values.get(key) is not None):
             raise RampError(
                 f"The configuration would {'add' if wanted else 'remove'} '{path}', but the ingredients of {fixed_for} "
                 "are fixed. Use -tr nnUNetTrainerRAMP for your own mix, or a configuration without that setting."

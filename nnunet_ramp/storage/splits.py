@@ -3,6 +3,7 @@
 from collections import Counter
 
 from nnunet_ramp.annotation.table import AnnotationTable
+from nnunet_ramp.storage.folders import Dataset, read_json
 
 FOLDS = 5
 SPLITS_FILE = "splits_final.json"
@@ -48,6 +49,14 @@ def make_splits(table: AnnotationTable) -> list[dict[str, list[str]]]:
             }
         )
     return splits
+
+
+def has_folds(dataset: Dataset) -> bool:
+    """Whether a planned dataset has a fold 0. Without a table, nnU-Net makes its own."""
+    if (path := dataset.preprocessed / SPLITS_FILE).is_file():
+        return bool(read_json(path))
+    table = AnnotationTable.from_dataset_json(read_json(dataset.preprocessed / "dataset.json"))
+    return table is None or bool(make_splits(table))
 
 
 def _strata(table: AnnotationTable, cases: list[str]) -> set[tuple[str, str]]:

@@ -2,7 +2,9 @@ import json
 import math
 
 import pytest
+from typer.testing import CliRunner
 
+from nnunet_ramp.cli import app
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.adaptation import Situation, adapted
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
@@ -10,7 +12,7 @@ from nnunet_ramp.recipe.settings import DEFAULT, Recipe
 from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.training.situation import named_for_a_side
-from tests.support import stock
+from tests.support import phantoms, stock
 from tests.training.trainers import FLAT, short, trainer_for
 
 
@@ -58,6 +60,21 @@ def test_only_the_default_trainer_may_change_its_ingredients(setting):
     with_settings(setting)
     with pytest.raises(RampError, match="ingredients of Named are fixed"):
         with_settings(setting, fixed_for="Named")
+
+
+def test_any_trainer_may_switch_the_rotation_limit():
+    assert with_settings("rotation_limit=off", fixed_for="Named").rotation_limit is None
+    assert with_settings("rotation_limit=on", recipe=Recipe(), fixed_for="Named").rotation_limit.degrees == 15
+
+
+@pytest.mark.parametrize(("changes", "fold"), [({}, "0"), ({"patient": 1}, "all")])
+def test_configure_suggests_a_fold_that_the_dataset_has(planned, changes, fold):
+    folder = Dataset.find(FLAT).preprocessed
+    (folder / "splits_final.json").unlink(missing_ok=True)
+    phantoms.edit_json(
+        folder / "dataset.json", lambda json: [c.update(changes) for c in json["ramp"]["cases"].values()]
+    )
+    assert f"quick {fold} -tr" in CliRunner().invoke(app, ["configure", str(FLAT), "quick"]).output
 
 
 @pytest.mark.parametrize(
