@@ -83,7 +83,6 @@ SCENARIOS: Mapping[str, Scenario] = {
     "chest-5": _chest(5, 5, 5, seeds=3, further_methods=("Vicinal", "Adversarial", "Full")),
     "chest-5-64px": _trial(5, 5, 5),
     "chest-5-unlabelled": _trial(5, 5, 5, unlabelled=90),
-    "chest-5-uneven": _trial(40, 5, 5),
     "chest-50": _chest(50, 50, 50),
     "chest-imbalanced": _chest(50, 50, 5),
     "chest-sites": _chest(
@@ -104,4 +103,4 @@ SCENARIOS: Mapping[str, Scenario] = {
         shuffled=False,  # Semi-supervised work on the atrium takes the first cases as the labelled ones.
     ),
 }
-TUNING_SCENARIOS = {"chest-5", "chest-5-64px", "chest-5-unlabelled", "chest-5-uneven", "heart", "heart-weak"}
+TUNING_SCENARIOS = {"chest-5", "chest-5-64px", "chest-5-unlabelled", "heart", "heart-weak"}

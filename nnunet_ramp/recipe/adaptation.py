@@ -49,7 +49,6 @@ def adapted(recipe: Recipe, situation: Situation, keep: Collection[str], trainer
             "so that the teacher can tell the sides apart",
             nothing_missing or no_sides,
         ),
-        ("balance", "Balance", "so that a structure with few cases is seen often enough", nothing_missing),
         ("distortion", "Distortion", "so that few labels go a long way", nothing_missing),
         ("teacher", "Teacher", "to complete the labels that are missing", nothing_missing),
     ):

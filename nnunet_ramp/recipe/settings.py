@@ -33,10 +33,6 @@ class RotationLimit(Settings):
     degrees: Annotated[float, Field(ge=0, le=180)] = 15.0
 
 
-class Balance(Settings):
-    power: Share = 0.5
-
-
 class Distortion(Settings):
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     bend: Annotated[float, Field(ge=0, le=0.5)] = 0.1
@@ -108,7 +104,6 @@ class Recipe(Settings):
     mirroring: Literal["auto"] | bool = "auto"
     prior: Prior | None = None
     rotation_limit: RotationLimit | None = None
-    balance: Balance | None = None
     distortion: Distortion | None = None
     vicinal: Vicinal | None = None
     adversarial: Adversarial | None = None
@@ -126,7 +121,6 @@ class Recipe(Settings):
 DEFAULT = Recipe(
     prior=Prior(),
     rotation_limit=RotationLimit(),
-    balance=Balance(),
     distortion=Distortion(),
     vicinal=Vicinal(share=1 / 3, until=0.5),
     teacher=Teacher(completion=Completion()),

@@ -9,10 +9,10 @@ import torch
 from nnunet_ramp.adapter.loaders import build_loaders
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import CaseRecord
-from nnunet_ramp.recipe.settings import DEFAULT, Balance, Recipe, Vicinal
+from nnunet_ramp.recipe.settings import DEFAULT, Vicinal
 from nnunet_ramp.training.batch import Sample, unpacked
 from nnunet_ramp.training.donors import DonorPool
-from nnunet_ramp.training.loader import TrainingLoader, balanced_chances
+from nnunet_ramp.training.loader import TrainingLoader
 from nnunet_ramp.training.situation import situation_of
 from nnunet_ramp.training.survey import Case, Frame, Location, Span
 from tests.support import phantoms, stock
@@ -114,25 +114,6 @@ def test_half_of_the_samples_are_labelled_with_eight_labelled_cases_in_a_thousan
     assert share(0, "labelled") == 1
     assert share(0.9, "labelled") == pytest.approx(0.5, abs=0.07)
     assert share(0.9, "labelled centred") == pytest.approx(0.5 * np.mean(foreground), abs=0.05)
-
-
-@pytest.mark.parametrize(
-    ("balance", "share"), [(None, 4 / 104), (Balance(power=0.5), 2 / 12), (Balance(power=1), 1 / 2)]
-)
-def test_the_cases_of_a_rare_structure_are_drawn_more_often(balance, share):
-    np.random.seed(0)
-    cases = [case("common", ("a",))] * 100 + [case("rare", ("b",))] * 4 + [case("unlabelled", ())] * 50
-    loader = TrainingLoader(
-        KeysOnly(), cases, LabelScheme({"a": (1,), "b": (2,)}), [False] * 8, Recipe(balance=balance)
-    )
-    keys = [key for _ in range(300) for key in next(loader)["keys"]]
-    assert np.mean([key.startswith("rare") for key in keys]) == pytest.approx(share, abs=0.025)
-
-
-def test_a_case_counts_by_its_rarest_structure():
-    cases = [case("both", ("a", "b")), *[case("one", ("a",))] * 3]
-    assert balanced_chances(cases, 0.5) == pytest.approx([0.4, 0.2, 0.2, 0.2])
-    assert balanced_chances(cases[1:], 0.5) is None
 
 
 def test_the_warm_up_has_its_share_and_ends(planned):

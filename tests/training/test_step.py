@@ -153,8 +153,8 @@ def test_every_setting_changes_the_result(planned):
         stepped(trainer)
         return torch.cat(list(weights_of(trainer).values()))
 
-    # Weak labels, the balance and the number of validation steps have tests of their own.
-    elsewhere = {"vicinal.weak_labels", "balance.power", "validation_steps", "teacher.consistency.noise"}
+    # Weak labels and the number of validation steps have tests of their own.
+    elsewhere = {"vicinal.weak_labels", "validation_steps", "teacher.consistency.noise"}
     assert {key for key, _ in flattened(nnUNetTrainerRAMP_Full.recipe.model_dump())} == {*CHANGES, *elsewhere}
     unchanged = result(*EVERYTHING)
     assert torch.equal(unchanged, result(*EVERYTHING))
