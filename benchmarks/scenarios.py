@@ -97,6 +97,7 @@ SCENARIOS: Mapping[str, Scenario] = {
         ("left_atrium",),
         [("atrium", 8)],
         "3d_fullres",
+        seeds=2,
         further_methods=("MeanTeacher", "ContourNoise"),
         reduced=2.5,
         unlabelled=72,

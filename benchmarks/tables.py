@@ -3,6 +3,7 @@
 It takes the options of `benchmarks.accuracy`, prints Markdown, and saves accuracy.png in the work folder.
 """
 
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -49,10 +50,16 @@ def print_tables(results: Results, methods: list[str]) -> None:
 
 
 def plot(results: Results, methods: list[str], path: Path) -> None:
-    figure = Figure(figsize=(1.2 + 2 * len(results), 0.9 + 0.28 * len(methods)), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for panel, (name, runs) in zip(panels, results.items(), strict=True):
+    columns = min(len(results), 4)
+    rows = math.ceil(len(results) / columns)
+    figure = Figure(figsize=(1.2 + 2.3 * columns, rows * (0.9 + 0.22 * len(methods))), layout="constrained")
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+    for spare in panels[len(results) :]:
+        spare.remove()
+    for panel, (name, runs) in zip(panels, results.items(), strict=False):
         for row, method in enumerate(methods):
+            if method == "stock" and name != "atrium":
+                continue  # On partial labels it fails, and would squeeze the others into a corner.
             scores = [result["score"] for result in runs[method].values()]
             panel.plot(scores, [row] * len(scores), "o", color="C3" if method == "RAMP" else "C0", alpha=0.7)
         panel.set(title=name, xlabel="mean IoU" if SCENARIOS[name].metric == "iou" else "mean Dice")
