@@ -63,6 +63,7 @@ def plot(results: Results, methods: list[str], path: Path) -> None:
             scores = [result["score"] for result in runs[method].values()]
             panel.plot(scores, [row] * len(scores), "o", color="C3" if method == "RAMP" else "C0", alpha=0.7)
         panel.set(title=name, xlabel="mean IoU" if SCENARIOS[name].metric == "iou" else "mean Dice")
+        panel.locator_params(axis="x", nbins=4)
         panel.grid(alpha=0.3)
     panels[0].set_yticks(range(len(methods)), methods)
     panels[0].invert_yaxis()
