@@ -135,7 +135,7 @@ CHANGES = {
     "teacher.labelled_share": 0.8,
     "teacher.completion.start": 0,
     "teacher.completion.confidence": 0.99,
-    "teacher.completion.weight": 2,
+    "teacher.completion.weight": 0.4,
     "teacher.completion.mixing.share": 0.1,
     "teacher.completion.mixing.min_side": 0.1,
     "teacher.completion.mixing.max_side": 1,
