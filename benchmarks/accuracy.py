@@ -10,7 +10,7 @@ from pathlib import Path
 from joblib.externals.loky import get_reusable_executor
 
 from benchmarks.runs import Run
-from benchmarks.scenarios import SCENARIOS, TUNING_SCENARIOS
+from benchmarks.scenarios import SCENARIOS, WITHOUT_TUNING
 from benchmarks.scores import Scores
 
 
@@ -56,8 +56,8 @@ def parse_options() -> argparse.Namespace:
         parser.error("name the data folder with --data or NNUNET_RAMP_DATA")
     if unknown := set(options.scenarios) - set(SCENARIOS):
         parser.error(f"there is no scenario {', '.join(unknown)}")
-    if options.on == "tuning" and not set(options.scenarios or SCENARIOS) <= TUNING_SCENARIOS:
-        parser.error("settings are chosen only on chest-5 and the heart")
+    if options.on == "tuning" and set(options.scenarios or SCENARIOS).intersection(WITHOUT_TUNING):
+        parser.error(f"no setting is chosen on {', '.join(WITHOUT_TUNING)}; name other scenarios")
     options.scores = Scores((options.scores or options.work / "scores.jsonl").resolve(), options.on)
     return options
 

@@ -61,7 +61,8 @@ class Scenario:
         if split == "test":
             return [scan for collection in collections for scan in self.listed(data, collection, "test")]
         used = {scan.name for scan in self.training_scans(data, seed)}
-        return [scan for name in collections for scan in self.listed(data, name, "train") if scan.name not in used][:40]
+        unused = [[scan for scan in self.listed(data, name, "train") if scan.name not in used] for name in collections]
+        return [scan for scans in unused for scan in scans[: 40 // len(collections)]]
 
     def listed(self, data: Path, collection: str, split: str) -> list[Scan]:
         # The two hospitals besides JSRT have no heart masks.
@@ -83,6 +84,7 @@ SCENARIOS: Mapping[str, Scenario] = {
     "chest-5": _chest(5, 5, 5, seeds=3, further_methods=("Vicinal", "Adversarial", "Full")),
     "chest-5-64px": _trial(5, 5, 5),
     "chest-5-unlabelled": _trial(5, 5, 5, unlabelled=90),
+    "chest-5-uneven": _trial(40, 40, 5),
     "chest-50": _chest(50, 50, 50),
     "chest-imbalanced": _chest(50, 50, 5),
     "chest-sites": _chest(
@@ -104,4 +106,5 @@ SCENARIOS: Mapping[str, Scenario] = {
         shuffled=False,  # Semi-supervised work on the atrium takes the first cases as the labelled ones.
     ),
 }
-TUNING_SCENARIOS = {"chest-5", "chest-5-64px", "chest-5-unlabelled", "heart", "heart-weak"}
+WITHOUT_TUNING = ("chest-50", "hippocampus", "atrium")
+"""These only check that a choice carries over, on their test cases."""

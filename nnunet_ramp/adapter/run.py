@@ -36,7 +36,9 @@ class Run:
 def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration: Any, fold_number: int | str) -> Run:
     """`plans` and `configuration` are nnU-Net's managers. A trainer that `adapts` may change its ingredients."""
     block = configuration.configuration.get(BLOCK_KEY, {})
-    recipe = overridden(base, block, fixed_for=None if trainer == DEFAULT_TRAINER else trainer)
+    # These are no part of what the trainer is named for.
+    free = ("rotation_limit", "vicinal") if adapts else ("rotation_limit",)
+    recipe = overridden(base, block, fixed_for=None if trainer == DEFAULT_TRAINER else trainer, free=free)
     dataset = Dataset(plans.dataset_name)
     freshness.check_description(dataset, plans.plans_name)
     table = annotation_of(dataset)

@@ -24,13 +24,13 @@ class nnUNetTrainerRAMP(RampTrainer):
 class nnUNetTrainerRAMP_Vicinal(RampTrainer):
     """The RAMP paper: vicinal examples only. With weak labels, its RAMP+."""
 
-    recipe = Recipe(rotation_limit=RotationLimit(), vicinal=Vicinal())
+    recipe = Recipe(rotation_limit=RotationLimit(), vicinal=Vicinal(share=1, until=1))
 
 
 class nnUNetTrainerRAMP_Adversarial(RampTrainer):
     """Vicinal examples with the paper's discriminator."""
 
-    recipe = Recipe(rotation_limit=RotationLimit(), vicinal=Vicinal(), adversarial=Adversarial())
+    recipe = Recipe(rotation_limit=RotationLimit(), vicinal=Vicinal(share=1, until=1), adversarial=Adversarial())
 
 
 class nnUNetTrainerRAMP_Marginal(RampTrainer):

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.recipe.settings import Recipe
+from nnunet_ramp.recipe.settings import Recipe, Vicinal
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,6 @@ class Situation:
     unlabelled: int
     cases_to_cover: int
     """How many cases it takes to have every structure annotated in one of them."""
-    same_extent: bool = True
-    aligned: bool = True
     one_sided: tuple[str, ...] = ()
     regions: bool = False
     cascade: bool = False
@@ -33,15 +31,13 @@ def adapted(recipe: Recipe, situation: Situation, keep: Collection[str], trainer
         f"{situation.unlabelled} unlabelled.",
         "Marginal loss: on, so that a structure that is not annotated is never taught as background.",
     ]
-    if recipe.vicinal and "vicinal" in keep and (reason := _no_meaning_for_vicinal(situation)):
+    if recipe.vicinal and (reason := _no_meaning_for_vicinal(situation)):
         raise RampError(
             f"{trainer} cannot use 'vicinal' here: {reason}. Use -tr nnUNetTrainerRAMP without vicinal settings."
         )
     nothing_missing = None if situation.partly_labelled or situation.unlabelled else "no label is missing"
     no_sides = None if situation.one_sided else "no structure is one-sided"
-    against_vicinal = _no_meaning_for_vicinal(situation) or _no_use_for_vicinal(situation)
     for key, title, purpose, reason_to_drop in (
-        ("vicinal", "Vicinal warm-up", "for the partial labels", against_vicinal),
         ("prior", "Prior", "so that small structures are learnt before the teacher starts", nothing_missing),
         (
             "rotation_limit",
@@ -49,6 +45,7 @@ def adapted(recipe: Recipe, situation: Situation, keep: Collection[str], trainer
             "so that the teacher can tell the sides apart",
             nothing_missing or no_sides,
         ),
+        ("balance", "Balance", "so that a structure with few cases is seen often enough", nothing_missing),
         ("distortion", "Distortion", "so that few labels go a long way", nothing_missing),
         ("teacher", "Teacher", "to complete the labels that are missing", nothing_missing),
     ):
@@ -56,6 +53,9 @@ def adapted(recipe: Recipe, situation: Situation, keep: Collection[str], trainer
             notes.append(f"{title}: off, as {reason_to_drop}." if reason_to_drop else f"{title}: on, {purpose}.")
             recipe = recipe.model_copy(update={key: None}) if reason_to_drop else recipe
     if recipe.adversarial and not (recipe.completion or situation.fully_labelled):
+        if recipe.vicinal is None and "vicinal" not in keep and not _no_meaning_for_vicinal(situation):
+            notes.append("Vicinal warm-up: on, as the discriminator needs complete targets.")
+            recipe = recipe.model_copy(update={"vicinal": Vicinal()})
         if recipe.vicinal is None:
             raise RampError(
                 f"{trainer} cannot use 'adversarial' here: the discriminator needs complete targets, and no case is "
@@ -80,14 +80,4 @@ def _no_meaning_for_vicinal(situation: Situation) -> str | None:
         return "vicinal examples need structures that exclude each other, and region-based labels overlap"
     if situation.cascade:
         return "the previous stage of a cascade has made no prediction for a mixed image"
-    return None
-
-
-def _no_use_for_vicinal(situation: Situation) -> str | None:
-    if not situation.partly_labelled:
-        return "no case is partly labelled"
-    if not situation.same_extent:
-        return "the cases cover different extents of the body"
-    if not situation.aligned:
-        return "a structure lies in different places from case to case, so mixed images would show no real anatomy"
     return None

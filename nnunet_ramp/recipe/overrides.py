@@ -1,6 +1,6 @@
 """The `ramp` block of a plans configuration: nested settings laid over a trainer's recipe."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -40,10 +40,15 @@ def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]
     return result
 
 
-def overridden(recipe: Recipe, block: Mapping[str, Any], *, fixed_for: str | None = None) -> Recipe:
-    """The recipe with the block's settings. `fixed_for` names a trainer whose ingredients must stay as they are."""
+def overridden(
+    recipe: Recipe, block: Mapping[str, Any], *, fixed_for: str | None = None, free: Collection[str] = ()
+) -> Recipe:
+    """The recipe with the block's settings.
+
+    `fixed_for` names a trainer whose ingredients must stay as they are, but for the `free` ones.
+    """
     try:
-        return Recipe.model_validate(_apply(Recipe, recipe.model_dump(), block, "", fixed_for))
+        return Recipe.model_validate(_apply(Recipe, recipe.model_dump(), block, "", fixed_for, free))
     except ValidationError as error:
         faults = [
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
@@ -96,7 +101,9 @@ def _all_keys(model: type[Settings], prefix: str = "") -> Iterator[str]:
             yield from _all_keys(ingredient, f"{prefix}{key}.")
 
 
-def _apply(model: type[Settings], values: dict[str, Any], block: Any, prefix: str, fixed_for: str | None) -> Any:
+def _apply(
+    model: type[Settings], values: dict[str, Any], block: Any, prefix: str, fixed_for: str | None, free: Collection[str]
+) -> Any:
     if not isinstance(block, Mapping):
         raise RampError(f"'{prefix[:-1] or BLOCK_KEY}' takes on, off or nested settings, not {block!r}.")
     result = dict(values)
@@ -112,12 +119,12 @@ def _apply(model: type[Settings], values: dict[str, Any], block: Any, prefix: st
             result[key] = value
             continue
         wanted = value is not None and value is not False
-        # The range of rotations is no part of what a trainer is named for.
-        if fixed_for and key != "rotation_limit" and wanted != (values.get(key) is not None):
+        if fixed_for and key not in free and wanted != (values.get(key) is not None):
             raise RampError(
                 f"The configuration would {'add' if wanted else 'remove'} '{path}', but the ingredients of {fixed_for} "
                 "are fixed. Use -tr nnUNetTrainerRAMP for your own mix, or a configuration without that setting."
             )
         options = {} if value is True else value
-        result[key] = _apply(ingredient, values.get(key) or {}, options, f"{path}.", fixed_for) if wanted else None
+        present = values.get(key) or {}
+        result[key] = _apply(ingredient, present, options, f"{path}.", fixed_for, free) if wanted else None
     return result

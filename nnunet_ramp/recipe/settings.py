@@ -18,8 +18,8 @@ class Settings(BaseModel):
 
 class Vicinal(Settings):
     alpha: Concentration = 0.1
-    share: Share = 1.0
-    until: Share = 1.0
+    share: Share = 1 / 3
+    until: Share = 0.5
     max_cases: Count = 4
     epsilon: Size = 0.0
     weak_labels: bool = True
@@ -33,8 +33,12 @@ class RotationLimit(Settings):
     degrees: Annotated[float, Field(ge=0, le=180)] = 15.0
 
 
+class Balance(Settings):
+    power: Share = 1.0
+
+
 class Distortion(Settings):
-    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.04
     bend: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     shading: Size = 0.7
     min_gamma: Annotated[float, Field(gt=0, le=1)] = 0.7
@@ -104,6 +108,7 @@ class Recipe(Settings):
     mirroring: Literal["auto"] | bool = "auto"
     prior: Prior | None = None
     rotation_limit: RotationLimit | None = None
+    balance: Balance | None = None
     distortion: Distortion | None = None
     vicinal: Vicinal | None = None
     adversarial: Adversarial | None = None
@@ -121,8 +126,8 @@ class Recipe(Settings):
 DEFAULT = Recipe(
     prior=Prior(),
     rotation_limit=RotationLimit(),
+    balance=Balance(),
     distortion=Distortion(),
-    vicinal=Vicinal(share=1 / 3, until=0.5),
-    teacher=Teacher(completion=Completion()),
+    teacher=Teacher(decay=0.96, completion=Completion()),
 )
 """What `nnUNetTrainerRAMP` starts from, before it drops what the dataset has no use for."""

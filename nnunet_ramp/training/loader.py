@@ -1,5 +1,6 @@
 """Which cases make up a batch, and in which role."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.training.batch import packed
 from nnunet_ramp.training.donors import DonorPool
 from nnunet_ramp.training.patches import PatchCutter
-from nnunet_ramp.training.survey import Case
+from nnunet_ramp.training.survey import Case, Vector
 
 
 class _Loader:
@@ -74,6 +75,7 @@ class TrainingLoader(_Loader):
         super().__init__(cutter, cases, scheme, foreground)
         self._recipe = recipe
         self._labelled = [case for case in cases if case.record.outlined]
+        self._chances = balanced_chances(self._labelled, recipe.balance.power) if recipe.balance else None
         self._unlabelled = [case for case in cases if not case.record.outlined]
         self._weakly_labelled = [case for case in self._unlabelled if case.record.annotated or case.spans]
         self._incomplete = [case for case in cases if set(case.record.annotated) != set(scheme.structures)]
@@ -89,7 +91,7 @@ class TrainingLoader(_Loader):
         open_count = rounded_at_random(share * size, random)
         # Shuffled, or the labelled half of a batch of two would always be the one centred on a structure.
         foreground = random.permutation(self._foreground).tolist()
-        cases = _drawn(pool, open_count, random) + _drawn(self._labelled, size - open_count, random)
+        cases = _drawn(pool, open_count, random) + _drawn(self._labelled, size - open_count, random, self._chances)
         mixed = rounded_at_random(vicinal.share * size, random) if vicinal and progress < vicinal.until else 0
         samples = [
             self._cutter.vicinal(case, foreground[place], self._donors, vicinal.epsilon, random)
@@ -113,5 +115,12 @@ class TrainingLoader(_Loader):
         return pool, min(limit, len(pool) / (len(pool) + len(self._labelled)))
 
 
-def _drawn(cases: Sequence[Case], count: int, random: np.random.Generator) -> list[Case]:
-    return [cases[index] for index in random.integers(len(cases), size=count)] if count else []
+def balanced_chances(cases: Sequence[Case], power: float) -> Vector | None:
+    """Each case's chance, in proportion to n^-power, where n cases outline its rarest structure. None if all equal."""
+    counts = Counter(name for case in cases for name in case.record.outlined)
+    weights = np.array([min(counts[name] for name in case.record.outlined) for case in cases], float) ** -power
+    return weights / weights.sum() if len(set(weights)) > 1 else None
+
+
+def _drawn(cases: Sequence[Case], count: int, random: np.random.Generator, chances: Vector | None = None) -> list[Case]:
+    return [cases[index] for index in random.choice(len(cases), count, p=chances)] if count else []

@@ -12,8 +12,6 @@ from nnunet_ramp.training.survey import Case
 # English and Latin, and the short forms of radiotherapy and cardiology.
 _SIDE_WORDS = {"l", "r", "lt", "rt", "lv", "rv", "la", "ra", "sin", "dex", "sinister", "sinistra", "dexter", "dextra"}
 _MOSTLY = 0.8
-_EXTENT_RATIO = 1.5
-_ALIGNED_OVERLAP = 0.5
 
 
 def situation_of(
@@ -26,8 +24,6 @@ def situation_of(
         partly_labelled=len(labelled) - complete,
         unlabelled=len(training) - len(labelled),
         cases_to_cover=_cases_to_cover(labelled, scheme.structures),
-        same_extent=_same_extent(labelled),
-        aligned=all(_lies_in_one_place(name, labelled) for name in scheme.structures),
         # From all cases: prediction mirrors every fold as the first one, so the folds must agree.
         one_sided=tuple(
             name for name in scheme.structures if named_for_a_side(name) or _lies_on_a_side(name, everyone, dimensions)
@@ -59,32 +55,9 @@ def _lies_on_a_side(name: str, cases: Collection[Case], dimensions: int) -> bool
     return bool(np.any([(half >= _MOSTLY).mean(0) >= _MOSTLY for half in (shares, 1 - shares)]))
 
 
-def _lies_in_one_place(name: str, cases: Sequence[Case]) -> bool:
-    """Whether the structure's bounding boxes in any two cases overlap by half (IoU), on average."""
-    boxes = [(place.start, place.stop) for case in cases if (place := case.locations.get(name))]
-    if len(boxes) < 2:
-        return True
-    start, stop = np.array(boxes[:: 1 + len(boxes) // 200]).transpose(1, 0, 2)
-    shared = (np.minimum(stop[:, None], stop) - np.maximum(start[:, None], start)).clip(0).prod(2)
-    sizes = (stop - start).prod(1)
-    overlaps = shared / (sizes[:, None] + sizes - shared)
-    return bool(overlaps[np.triu_indices(len(sizes), 1)].mean() >= _ALIGNED_OVERLAP)
-
-
 def _cases_to_cover(cases: Sequence[Case], structures: Sequence[str]) -> int:
     kinds = sorted({case.record.outlined for case in cases})
     missing, count = set(structures), 0
     while best := max((missing.intersection(kind) for kind in kinds), key=len, default=None):
         missing, count = missing - best, count + 1
     return count
-
-
-def _same_extent(cases: Sequence[Case]) -> bool:
-    """Whether the sources' typical fields of view, and most cases' own, are of about one size."""
-    if not cases:
-        return True
-    extents = np.array([case.frame.extent for case in cases])
-    sources = np.array([case.record.source for case in cases])
-    typical = [np.median(extents[sources == source], axis=0) for source in set(sources)]
-    compared = np.vstack([*typical, np.percentile(extents, [20, 80], axis=0)])
-    return bool(np.all(compared.max(0) <= _EXTENT_RATIO * compared.min(0)))

@@ -9,10 +9,10 @@ import torch
 from nnunet_ramp.adapter.loaders import build_loaders
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import CaseRecord
-from nnunet_ramp.recipe.settings import DEFAULT, Vicinal
+from nnunet_ramp.recipe.settings import DEFAULT, Balance, Recipe, Vicinal
 from nnunet_ramp.training.batch import Sample, unpacked
 from nnunet_ramp.training.donors import DonorPool
-from nnunet_ramp.training.loader import TrainingLoader
+from nnunet_ramp.training.loader import TrainingLoader, balanced_chances
 from nnunet_ramp.training.situation import situation_of
 from nnunet_ramp.training.survey import Case, Frame, Location, Span
 from tests.support import phantoms, stock
@@ -21,9 +21,9 @@ from tests.training.trainers import FLAT, started
 WHOLE = np.zeros(3), np.ones(3)
 
 
-def case(key, annotated, presence=None, spans=None, lies=(0.0, 1.0), first_half=(0.5, 0.5, 0.5), size=100, source="s"):
-    record = CaseRecord(source=source, annotated=annotated, presence=presence or {})
-    frame = Frame(np.full(3, 10.0), np.zeros(3), np.ones(3), np.array([size, 100, 100]))
+def case(key, annotated, presence=None, spans=None, lies=(0.0, 1.0), first_half=(0.5, 0.5, 0.5)):
+    record = CaseRecord(source="s", annotated=annotated, presence=presence or {})
+    frame = Frame(np.full(3, 10.0), np.zeros(3), np.ones(3))
     location = lies and Location(np.full(3, lies[0]), np.full(3, lies[1]), np.array(first_half))
     return Case(key, record, frame, dict.fromkeys(record.outlined, location) if lies else {}, spans or {})
 
@@ -78,18 +78,6 @@ def test_masks_tell_whether_a_structure_is_one_sided(halves, one_sided):
     assert situation_of(cases, cases, LabelScheme({"a": (1,)}), 2, False).one_sided == one_sided
 
 
-@pytest.mark.parametrize(("size", "same"), [(120, True), (300, False)])
-def test_a_source_with_another_field_of_view_is_noticed(size, same):
-    cases = [case("", ("a",))] * 20 + [case("", ("a",), size=size, source="whole body")]
-    assert situation_of(cases, cases, LabelScheme({"a": (1,)}), 3, False).same_extent == same
-
-
-@pytest.mark.parametrize(("other", "aligned"), [((0.25, 0.8), True), ((0.5, 1), False)])
-def test_a_structure_that_moves_from_case_to_case_is_noticed(other, aligned):
-    cases = [case("", ("a",), lies=(0.2, 0.8)), case("", ("a",), lies=other)]
-    assert situation_of(cases, cases, LabelScheme({"a": (1,)}), 3, False).aligned == aligned
-
-
 class KeysOnly:
     """Stands in for reading files, so that a thousand cases need no preprocessing."""
 
@@ -102,8 +90,7 @@ class KeysOnly:
 def test_half_of_the_samples_are_labelled_with_eight_labelled_cases_in_a_thousand(foreground):
     np.random.seed(0)
     cases = [case("labelled", ("a",))] * 8 + [case("unlabelled", ())] * 992
-    recipe = DEFAULT.model_copy(update={"vicinal": None})
-    loader = TrainingLoader(KeysOnly(), cases, LabelScheme({"a": (1,)}), foreground, recipe)
+    loader = TrainingLoader(KeysOnly(), cases, LabelScheme({"a": (1,)}), foreground, DEFAULT)
 
     def share(progress, beginning):
         loader.progress.fill_(progress)
@@ -114,6 +101,23 @@ def test_half_of_the_samples_are_labelled_with_eight_labelled_cases_in_a_thousan
     assert share(0, "labelled") == 1
     assert share(0.9, "labelled") == pytest.approx(0.5, abs=0.07)
     assert share(0.9, "labelled centred") == pytest.approx(0.5 * np.mean(foreground), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "share"), [(Recipe(), 4 / 104), (Recipe(balance=Balance(power=0.5)), 2 / 12), (DEFAULT, 1 / 2)]
+)
+def test_the_cases_of_a_rare_structure_are_drawn_more_often(recipe, share):
+    np.random.seed(0)
+    cases = [case("common", ("a",))] * 100 + [case("rare", ("b",))] * 4 + [case("unlabelled", ())] * 50
+    loader = TrainingLoader(KeysOnly(), cases, LabelScheme({"a": (1,), "b": (2,)}), [False] * 8, recipe)
+    keys = [key for _ in range(300) for key in next(loader)["keys"]]
+    assert np.mean([key.startswith("rare") for key in keys]) == pytest.approx(share, abs=0.025)
+
+
+def test_a_case_counts_by_its_rarest_structure():
+    cases = [case("both", ("a", "b")), *[case("one", ("a",))] * 3]
+    assert balanced_chances(cases, 1) == pytest.approx([4 / 7, 1 / 7, 1 / 7, 1 / 7])
+    assert balanced_chances(cases[1:], 1) is None
 
 
 def test_the_warm_up_has_its_share_and_ends(planned):

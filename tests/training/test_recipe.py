@@ -28,7 +28,7 @@ def test_a_setting_changes_itself_and_nothing_else():
         0.01,
         None,
     )
-    assert recipe.vicinal.until == DEFAULT.vicinal.until
+    assert (recipe.vicinal.share, recipe.vicinal.until, recipe.distortion) == (1 / 3, 0.5, DEFAULT.distortion)
     assert Recipe(**recipe.model_dump()) == recipe
 
 
@@ -55,16 +55,25 @@ def test_a_bad_setting_is_named(settings, message):
         with_settings(*settings)
 
 
-@pytest.mark.parametrize("setting", ["vicinal=off", "adversarial=on", "teacher.consistency.passes=2"])
+@pytest.mark.parametrize("setting", ["distortion=off", "adversarial=on", "teacher.consistency.passes=2"])
 def test_only_the_default_trainer_may_change_its_ingredients(setting):
     with_settings(setting)
     with pytest.raises(RampError, match="ingredients of Named are fixed"):
         with_settings(setting, fixed_for="Named")
 
 
-def test_any_trainer_may_switch_the_rotation_limit():
-    assert with_settings("rotation_limit=off", fixed_for="Named").rotation_limit is None
-    assert with_settings("rotation_limit=on", recipe=Recipe(), fixed_for="Named").rotation_limit.degrees == 15
+def test_named_trainers_may_switch_what_they_are_not_named_for(planned):
+    assert trainer_for(FLAT, "_Vicinal", "rotation_limit=off").run.recipe.rotation_limit is None
+    assert trainer_for(FLAT, "_Marginal", "rotation_limit=on").run.recipe.rotation_limit.degrees == 15
+    assert trainer_for(FLAT, "_Full", "vicinal.alpha=2").run.recipe.vicinal.alpha == 2
+    with pytest.raises(RampError, match="are fixed"):
+        trainer_for(FLAT, "_Vicinal", "vicinal=off")
+
+
+@pytest.mark.parametrize("suffix", ["_Vicinal", "_Adversarial"])
+def test_the_papers_trainers_mix_every_sample_to_the_end(planned, suffix):
+    vicinal = trainer_for(FLAT, suffix, "vicinal.alpha=2").run.recipe.vicinal
+    assert (vicinal.share, vicinal.until) == (1, 1)
 
 
 @pytest.mark.parametrize(("changes", "fold"), [({}, "0"), ({"patient": 1}, "all")])
@@ -78,20 +87,18 @@ def test_configure_suggests_a_fold_that_the_dataset_has(planned, changes, fold):
 
 
 @pytest.mark.parametrize(
-    ("situation", "vicinal", "teacher"),
+    ("situation", "teacher"),
     [
-        (Situation(0, 9, 0, 3), True, True),
-        (Situation(9, 0, 0, 1), False, False),
-        (Situation(8, 0, 992, 1), False, True),
-        (Situation(0, 9, 0, 3, same_extent=False), False, True),
-        (Situation(0, 9, 0, 3, aligned=False), False, True),
-        (Situation(0, 9, 0, 3, regions=True), False, True),
-        (Situation(0, 9, 0, 3, cascade=True), False, True),
+        (Situation(0, 9, 0, 3), True),
+        (Situation(9, 0, 0, 1), False),
+        (Situation(8, 0, 992, 1), True),
+        (Situation(0, 9, 0, 3, regions=True), True),
+        (Situation(0, 9, 0, 3, cascade=True), True),
     ],
 )
-def test_the_default_adapts(situation, vicinal, teacher):
-    recipe, notes = adapted(with_settings("vicinal=on"), situation, (), "T")
-    assert (recipe.vicinal is not None, recipe.teacher is not None) == (vicinal, teacher)
+def test_the_default_adapts(situation, teacher):
+    recipe, notes = adapted(DEFAULT, situation, (), "T")
+    assert {part is not None for part in (recipe.prior, recipe.distortion, recipe.teacher)} == {teacher}
     assert any(note.startswith(f"Teacher: {'on' if teacher else 'off'}") for note in notes)
 
 
@@ -108,8 +115,11 @@ def test_the_discriminator_gets_complete_targets_or_is_refused():
     seven = Situation(0, 70, 0, 7)
     recipe, _ = adapted(with_settings("vicinal=on", "adversarial=on", recipe=Recipe()), seven, ["vicinal"], "T")
     assert recipe.vicinal.max_cases == 7
-    with pytest.raises(RampError, match="needs complete targets"):
-        adapted(with_settings("adversarial=on", recipe=Recipe()), seven, (), "T")
+    without_teacher = with_settings("adversarial=on", "teacher=off")
+    assert adapted(without_teacher, seven, (), "T")[0].vicinal == recipe.vicinal
+    for situation, keep in ((seven, ["vicinal"]), (Situation(0, 70, 0, 7, regions=True), [])):
+        with pytest.raises(RampError, match="needs complete targets"):
+            adapted(without_teacher, situation, keep, "T")
 
 
 @pytest.mark.parametrize("name", ["left_lung", "Lung_R", "kidneyLeft", "LV", "Parotid L", "rightkidney", "Femur_Lt"])

@@ -63,11 +63,17 @@ def test_a_run_keeps_the_defaults_that_it_began_under(planned, monkeypatch):
     loader = started(FLAT).dataloader_train
     batches = [next(loader) for _ in range(6)]
     with monkeypatch.context() as release:
-        release.setattr(nnUNetTrainerRAMP, "recipe", overridden(DEFAULT, {"teacher": {"completion": {"weight": 0.4}}}))
+        earlier = {"balance": False, "vicinal": True, "teacher": {"decay": 0.99, "completion": {"weight": 0.4}}}
+        release.setattr(nnUNetTrainerRAMP, "recipe", overridden(DEFAULT, earlier))
         unbroken = trainer_for(FLAT, "", "epochs=3", name="unbroken")
         run_on(unbroken, batches)
         with pytest.raises(Killed):
             run_on(trainer_for(FLAT, "", "epochs=3"), batches, stop_after=3)
+    # Version 0.1.0 did not know the balance.
+    folder = fold_folder(FLAT, short(FLAT, "epochs=3"))
+    checkpoint = checkpoint_in(folder, "latest")
+    del checkpoint["ramp"]["recipe"]["balance"]
+    torch.save(checkpoint, folder / "checkpoint_latest.pth")
 
     def resumed():
         trainer = trainer_for(FLAT, "", "epochs=3")

@@ -6,14 +6,13 @@ from nnunetv2.run.run_training import get_trainer_from_args
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnunet_ramp.adapter.base import RampTrainer
-from nnunet_ramp.adapter.trainers import nnUNetTrainerRAMP_Full
 from nnunet_ramp.functional.target import exclusive_target
 from nnunet_ramp.ingredients.context import Hardware
 from nnunet_ramp.ingredients.teacher import MeanTeacher
 from nnunet_ramp.recipe.overrides import flattened
 from nnunet_ramp.training import step
 from nnunet_ramp.training.batch import unpacked
-from tests.training.trainers import FLAT, FULL, SOLID, SUFFIXES, started, stepped, weights_of
+from tests.training.trainers import FLAT, FULL, SOLID, SUFFIXES, started, stepped, trainer_for, weights_of
 
 EVERYTHING = ["adversarial=on", "teacher.consistency.contour=on", "teacher.consistency.passes=2"]
 EVERYTHING += ["vicinal=on", "rotation_limit=on", "teacher.completion.min_dice=0"]
@@ -153,9 +152,10 @@ def test_every_setting_changes_the_result(planned):
         stepped(trainer)
         return torch.cat(list(weights_of(trainer).values()))
 
-    # Weak labels and the number of validation steps have tests of their own.
-    elsewhere = {"vicinal.weak_labels", "validation_steps", "teacher.consistency.noise"}
-    assert {key for key, _ in flattened(nnUNetTrainerRAMP_Full.recipe.model_dump())} == {*CHANGES, *elsewhere}
+    # Weak labels, the balance and the number of validation steps have tests of their own.
+    elsewhere = {"vicinal.weak_labels", "balance.power", "validation_steps", "teacher.consistency.noise"}
+    recipe = trainer_for(FLAT, "", *EVERYTHING).run.recipe
+    assert {key for key, _ in flattened(recipe.model_dump())} == {*CHANGES, *elsewhere}
     unchanged = result(*EVERYTHING)
     assert torch.equal(unchanged, result(*EVERYTHING))
     assert [
@@ -186,7 +186,7 @@ def test_contour_noise_reaches_only_the_open_samples_and_those_are_not_supervise
 @pytest.mark.parametrize("suffix", ["", "_Full"])
 def test_the_student_gets_labels_that_lie_on_its_view(planned, dataset, suffix):
     plain = [f"distortion.{name}" for name in ("shading=0", "min_gamma=1", "max_gamma=1", "gain=0", "noise=0")]
-    trainer = started(dataset, suffix, "teacher.completion.start=0", "vicinal=off" if not suffix else "seed=1", *plain)
+    trainer = started(dataset, suffix, "teacher.completion.start=0", *plain)
     batch = unpacked(next(trainer.dataloader_train), trainer.run.scheme, trainer.device)
     batch.images[:] = 10 * (batch.target.probabilities.sum(1, keepdim=True) > 0)
     seen, targets = {}, []
