@@ -31,13 +31,13 @@ def write_regions():
 def test_regions_learn_an_inner_region_that_half_of_the_cases_leave_out(workspace):
     write_regions()
     # Only their place tells the two balls apart, and shifts would make that take far more steps.
-    name = short(7, "steps_per_epoch=60", "distortion=off")
+    name = short(7, "steps_per_epoch=120", "distortion=off")
     stock.train(7, name, "all")
     summary = json.loads((fold_folder(7, name) / "validation" / "summary.json").read_text())
     assert summary["foreground_mean"]["Dice"] > 0.8
     left_out = np.array(Image.open(fold_folder(7, name) / "validation_partial" / "case_000.png"))
     truth = np.array(Image.open(Dataset.find(7).raw / "labelsFull" / "case_000.png"))
-    assert (left_out[truth == 2] == 2).mean() > 0.7
+    assert (left_out[truth == 2] == 2).mean() > 0.8
 
 
 def test_regions_refuse_vicinal_examples_by_name_and_take_the_rest(workspace):
