@@ -85,7 +85,7 @@ SCENARIOS: Mapping[str, Scenario] = {
     "chest-5-64px": _trial(5, 5, 5),
     "chest-5-unlabelled": _trial(5, 5, 5, unlabelled=90),
     "chest-5-uneven": _trial(40, 40, 5),
-    "chest-50": _chest(50, 50, 50),
+    "chest-50": _chest(50, 50, 50, seeds=3),
     "chest-imbalanced": _chest(50, 50, 5),
     "chest-sites": _chest(
         labelled=[("montgomery", 5), ("shenzhen", 5), ("jsrt", 5)], methods=("stock", "Marginal", "RAMP")
