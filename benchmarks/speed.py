@@ -40,7 +40,7 @@ def _trainer(dataset_id: int, configuration: str, name: str) -> Any:
         trainer = get_trainer_from_args(str(dataset_id), configuration, "all", name, device=DEVICE)
         trainer.initialize()
         if name != STOCK:
-            # The default's dearest phase, with both the warm-up and the teacher.
+            # The default's dearest phase, once the teacher has started.
             trainer.kit.steps_done = int(0.4 * trainer.num_epochs * trainer.num_iterations_per_epoch)
         trainer.dataloader_train, _ = trainer.get_dataloaders()
     return trainer
