@@ -1,7 +1,7 @@
 """The nnU-Net trainer behind all of ours. It only translates nnU-Net's hooks."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -92,10 +92,10 @@ class RampTrainer(nnUNetTrainer):
         network = self.network.module if self.is_ddp else self.network
         return getattr(network, "_orig_mod", network)
 
-    def _build_loss(self) -> DeepMarginalLoss:
+    def _build_loss(self) -> Callable[..., Tensor]:
         weights = super()._build_loss().weight_factors if self.enable_deep_supervision else [1.0]
         pool = (_sum_over_ranks if self.is_ddp else _sum_over_batch) if self.configuration_manager.batch_dice else None
-        return DeepMarginalLoss([float(weight) for weight in weights], pool)
+        return self._hardware().compile(DeepMarginalLoss([float(weight) for weight in weights], pool))
 
     def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:
         *others, mirror_axes = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
@@ -237,6 +237,7 @@ def _sum_over_batch(sums: Tensor) -> Tensor:
     return sums.sum(1)
 
 
+@torch.compiler.disable
 def _sum_over_ranks(sums: Tensor) -> Tensor:
     return AllGatherGrad.apply(sums.sum(1)).sum(0)
 

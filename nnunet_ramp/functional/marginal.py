@@ -18,29 +18,45 @@ def open_logits(logits: Tensor, known: Tensor) -> Tensor:
     return logits.add(pad(known, (0, 0) * (known.ndim - 2) + (1, 0), value=False), alpha=-1e9)
 
 
-def marginal_loss(
-    logits: Tensor, target: Target, pool: Callable[[Tensor], Tensor] | None = None, recompute: bool = False
-) -> Tensor:
-    """Cross-entropy minus soft Dice, in float32. With everything known, it is nnU-Net's loss.
+@dataclass(frozen=True)
+class DeepMarginalLoss:
+    """Cross-entropy minus soft Dice on each output, in float32. With everything known, it is nnU-Net's loss.
 
         CE = -sum_{k known} y_k log p_k - (1 - sum_k y_k) log(p_0 + sum_{k not known} p_k)
 
     For regions it is the binary cross-entropy of each region where that is known. Dice is averaged over the
     structures that are known somewhere. A target in which nothing is known gives 0, and no gradient.
-
-    Args:
-        pool: For batch Dice, sums a `(3 statistics + 1 flag, B, K)` tensor over the batch. None scores each sample.
-        recompute: Keep no per-voxel result for the backward pass. With many structures, those of two losses on one
-            output would take a large part of a GPU.
     """
-    if recompute:
-        cross_entropy, sums = checkpoint(_over_voxels, logits, target, use_reentrant=False, preserve_rng_state=False)
-    else:
-        cross_entropy, sums = _over_voxels(logits, target)
-    overlap, predicted_size, true_size, is_known = sums if pool is None else pool(sums)
-    dice = (2 * overlap + _SMOOTH) / (predicted_size + true_size + _SMOOTH)
-    scored = is_known > 0
-    return cross_entropy - (dice * scored).sum() / scored.sum().clamp_min(1)
+
+    weights: Sequence[float]
+    """Of the outputs of deep supervision, from the finest."""
+    pool: Callable[[Tensor], Tensor] | None = None
+    """For batch Dice, sums a `(3 statistics + 1 flag, B, ...)` tensor over the batch. None scores each sample."""
+
+    def __call__(self, outputs: Sequence[Tensor], target: Target, recompute: bool = False) -> Tensor:
+        """To `recompute` keeps no per-voxel result for the backward pass.
+
+        With many structures, those of two losses on one output would take a large part of a GPU.
+        """
+        weights, cross_entropies, per_output = [], [], []
+        for weight, logits in zip(self.weights, outputs, strict=True):
+            if weight:
+                over_voxels = _recomputed_over_voxels if recompute else _over_voxels
+                cross_entropy, sums = over_voxels(logits, target.downsampled(logits.shape[2:]))
+                weights.append(weight)
+                cross_entropies.append(cross_entropy)
+                per_output.append(sums)
+        # Pooled outside the loop: `torch.compile` cannot resume inside one after an exchange between ranks.
+        sums = torch.stack(per_output, -1)
+        overlap, predicted_size, true_size, is_known = sums if self.pool is None else self.pool(sums)
+        dice = ((2 * overlap + _SMOOTH) / (predicted_size + true_size + _SMOOTH)).flatten(0, -2)
+        scored = (is_known > 0).flatten(0, -2)
+        losses = torch.stack(cross_entropies) - (dice * scored).sum(0) / scored.sum(0).clamp_min(1)
+        return torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum()
+
+
+def _recomputed_over_voxels(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    return checkpoint(lambda each: _over_voxels(each, target), logits, use_reentrant=False, preserve_rng_state=False)
 
 
 def _over_voxels(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
@@ -66,22 +82,6 @@ def _over_voxels(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     truth = target.probabilities if target.counted is None else target.probabilities * target.counted
     sums = [(predicted * truth).sum(space), (predicted * supervised).sum(space), truth.sum(space)]
     return cross_entropy, torch.stack([*sums, supervised.flatten(2).amax(2).float()])
-
-
-@dataclass(frozen=True)
-class DeepMarginalLoss:
-    """The marginal loss on each output of deep supervision, from the finest, with nnU-Net's weights."""
-
-    weights: Sequence[float]
-    pool: Callable[[Tensor], Tensor] | None = None
-
-    def __call__(self, outputs: Sequence[Tensor], target: Target, recompute: bool = False) -> Tensor:
-        losses = [
-            weight * marginal_loss(logits, target.downsampled(logits.shape[2:]), self.pool, recompute)
-            for weight, logits in zip(self.weights, outputs, strict=True)
-            if weight
-        ]
-        return torch.stack(losses).sum()
 
 
 def overlap_counts(logits: Tensor, target: Target) -> Tensor:

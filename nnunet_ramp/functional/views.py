@@ -12,33 +12,32 @@ from nnunet_ramp.functional.target import Target
 
 
 @dataclass(frozen=True)
-class Box:
-    """The region that sample `into` takes from sample `source`, at the same place."""
+class Boxes:
+    """Each sample takes one region from another, at the same place, as that was before any pasting."""
 
-    into: int
-    source: int
-    region: tuple[slice, ...]
+    sources: Tensor
+    """`(B,)`: the other sample."""
+    inside: Tensor
+    """`(B, 1, *space)`: the region, which may be empty."""
 
+    @classmethod
+    def between(cls, starts: Tensor, stops: Tensor, sources: Tensor, space: Sequence[int]) -> Self:
+        """`starts` and `stops` are `(B, axes)`, as in a slice."""
+        inside = sources.new_ones((len(sources), 1), dtype=torch.bool)
+        for axis, side in enumerate(space):
+            places = torch.arange(side, device=sources.device)
+            along = (starts[:, axis, None] <= places) & (places < stops[:, axis, None])
+            inside = inside[..., None] & along.view(-1, *[1] * (axis + 1), side)
+        return cls(sources, inside)
 
-def pasted(values: Tensor, boxes: Sequence[Box]) -> Tensor:
-    """`(B, C, *space)` with the boxes filled from the samples as they were before any pasting."""
-    result = values.clone(memory_format=torch.contiguous_format)
-    for box in boxes:
-        region = (slice(None), *box.region)
-        result[box.into][region] = values[box.source][region]
-    return result
+    def of_values(self, values: Tensor) -> Tensor:
+        return torch.where(self.inside, values.index_select(0, self.sources), values)
 
-
-def pasted_target(target: Target, boxes: Sequence[Box]) -> Target:
-    """A box brings its labels with it, and also what is known about them."""
-    if not boxes:
-        return target
-    return replace(
-        target,
-        probabilities=pasted(target.probabilities, boxes),
-        known=pasted(target.known.expand_as(target.probabilities), boxes),
-        counted=None if target.counted is None else pasted(target.counted, boxes),
-    )
+    def of_target(self, target: Target) -> Target:
+        """A box brings its labels with it, and also what is known about them."""
+        counted = None if target.counted is None else self.of_values(target.counted)
+        probabilities = self.of_values(target.probabilities)
+        return replace(target, probabilities=probabilities, known=self.of_values(target.known), counted=counted)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,16 @@ from nnunet_ramp.ingredients.context import Hardware
 
 
 class MeanTeacher:
-    def __init__(self, network: nn.Module, decay: float, hardware: Hardware) -> None:
+    def __init__(self, network: nn.Module, student: nn.Module, decay: float, hardware: Hardware) -> None:
         self.network = network.to(hardware.device).requires_grad_(False).eval()
         self._forward = hardware.compile(self.network)
         self._decay = decay
         self._hardware = hardware
+        # Listed once: walking the modules takes a noticeable part of a step on a GPU.
+        # Not the state dict: it lists a tensor once per alias, which would average it several times.
+        self._own: list[Tensor] = list(self.network.parameters())
+        self._followed: list[Tensor] = list(student.parameters())
+        self._buffers = list(zip(self.network.buffers(), student.buffers(), strict=True))
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
@@ -21,12 +26,11 @@ class MeanTeacher:
             return self._forward(images)
 
     @torch.no_grad()
-    def follow(self, student: nn.Module, step: int) -> None:
+    def follow(self, step: int) -> None:
         """Average with decay min(1 - 1/(step + 1), decay). At step 0 that copies the student, pretrained or not."""
         weight = 1 - min(1 - 1 / (step + 1), self._decay)
-        # Not the state dict: it lists a tensor once per alias, which would average it several times.
-        torch._foreach_lerp_(list(self.network.parameters()), list(student.parameters()), weight)
-        for own, theirs in zip(self.network.buffers(), student.buffers(), strict=True):
+        torch._foreach_lerp_(self._own, self._followed, weight)
+        for own, theirs in self._buffers:
             own.copy_(theirs)
 
     def state_dict(self) -> dict[str, Any]:

@@ -43,14 +43,14 @@ class Kit:
         self.steps_done = 0
         self.seed = int(np.random.default_rng().integers(2**31)) if recipe.seed is None else recipe.seed
         self.teacher: MeanTeacher | None = None
-        self.completer = Completer(recipe.completion, structures, hardware.device) if recipe.completion else None
+        self.completer = Completer(recipe.completion, structures, hardware) if recipe.completion else None
         self.consistency: ConsistencyTerm | None = None
         self.dropout: ChannelDropout | None = None
         self.adversarial: AdversarialTerm | None = None
         self.saved: dict[str, MeanTeacher | Learner] = {}
         if recipe.teacher:
             outputs = student.decoder.seg_layers[-1].out_channels
-            self.saved["teacher"] = self.teacher = MeanTeacher(build(outputs), recipe.teacher.decay, hardware)
+            self.saved["teacher"] = self.teacher = MeanTeacher(build(outputs), student, recipe.teacher.decay, hardware)
         if self.teacher and (consistency := recipe.consistency):
             noise = None
             if consistency.contour:

@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nnunet_ramp.functional import teaching
-from nnunet_ramp.functional.marginal import DeepMarginalLoss
 from nnunet_ramp.functional.target import Target
-from nnunet_ramp.functional.views import pasted, pasted_target
 from nnunet_ramp.ingredients.context import Moment
 from nnunet_ramp.ingredients.distortion import draw_intensities, draw_movement
 from nnunet_ramp.ingredients.region_mixing import draw_boxes
@@ -27,7 +24,8 @@ class Student:
     """nnU-Net's own network, with what nnU-Net trains it by."""
 
     network: nn.Module
-    loss: DeepMarginalLoss
+    loss: Callable[..., Tensor]
+    """A `DeepMarginalLoss`, perhaps compiled."""
     optimizer: torch.optim.Optimizer
     scaler: Any = None
 
@@ -38,7 +36,7 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
     moment.show("sample", images[size - 1])
     moment.show("labels", given.probabilities[size - 1])
     if kit.teacher:
-        kit.teacher.follow(student.network, moment.number)
+        kit.teacher.follow(moment.number)
 
     # Consistency takes the leading, open samples. A rank that has none still runs it, to stay in step with the others.
     lesson = None
@@ -59,8 +57,8 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
         del logits
         if completion.mixing:
             boxes = draw_boxes(completion.mixing, range(reserved, size), size, images.shape, moment)
-            images = pasted(images, boxes)
-            changes.append(partial(pasted_target, boxes=boxes))
+            images = boxes.of_values(images)
+            changes.append(boxes.of_target)
     if distortion := kit.recipe.distortion:
         movement = draw_movement(distortion, images.shape, reserved, moment)
         images = movement.of_values(images)

@@ -9,13 +9,17 @@ from nnunetv2.training.loss.compound_losses import DC_and_BCE_loss, DC_and_CE_lo
 from nnunetv2.training.loss.dice import MemoryEfficientSoftDiceLoss
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.functional.marginal import marginal_loss, overlap_counts
+from nnunet_ramp.functional.marginal import DeepMarginalLoss, overlap_counts
 from nnunet_ramp.functional.target import Target, exclusive_target
 from nnunet_ramp.training.batch import Sample, packed, unpacked
 
 seeds = st.integers(0, 10_000)
 spaces = st.sampled_from([(4, 6), (2, 4, 3)])
 LIVER = LabelScheme({"liver": (1, 2), "tumour": (2,)})
+
+
+def marginal_loss(logits, target, pool=None, recompute=False):
+    return DeepMarginalLoss([1.0], pool)([logits], target, recompute)
 
 
 def over_batch(sums):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nnunet_ramp.functional import teaching
 from nnunet_ramp.functional.adversarial import discriminator_loss, fooling_loss
 from nnunet_ramp.functional.target import Target, exclusive_target
-from nnunet_ramp.functional.views import Box, changed_intensities, clamped_noise, pasted_target
+from nnunet_ramp.functional.views import Boxes, changed_intensities, clamped_noise
 
 both_dimensions = pytest.mark.parametrize("lead", [(1,), (1, 1)], ids=["2d", "3d"])
 
@@ -77,10 +77,22 @@ def test_adversarial_losses_worked_out_from_the_formula(lead):
 def test_a_box_brings_its_labels_and_what_is_known_about_them():
     known = torch.tensor([[True, False], [False, True]]).view(2, 2, 1, 1)
     target = exclusive_target(torch.tensor([[1, 1], [2, 2]]).view(2, 1, 1, 2), None, known, None)
-    right = (slice(0, 1), slice(1, 2))
-    mixed = pasted_target(target, [Box(0, 1, right), Box(1, 0, right)])
+    right = torch.tensor([[0, 1], [0, 1]]), torch.tensor([[1, 2], [1, 2]])
+    mixed = Boxes.between(*right, sources=torch.tensor([1, 0]), space=(1, 2)).of_target(target)
     assert mixed.probabilities.squeeze(2).tolist() == [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]
     assert torch.equal(mixed.known, mixed.probabilities.bool())
+
+
+@given(st.integers(0, 10_000), st.sampled_from([(5, 7), (3, 4, 6)]))
+def test_boxes_paste_what_slices_would(seed, space):
+    torch.manual_seed(seed)
+    values, sources = torch.rand(4, 2, *space), torch.randint(4, (4,))
+    starts, stops = torch.stack([torch.randint(side + 1, (2, 4)) for side in space], -1).sort(0).values
+    expected = values.clone()
+    for sample in range(4):
+        region = (slice(None), *map(slice, starts[sample], stops[sample]))
+        expected[sample][region] = values[sources[sample]][region]
+    assert torch.equal(Boxes.between(starts, stops, sources, space).of_values(values), expected)
 
 
 def test_intensity_changes_worked_out_from_the_formula():

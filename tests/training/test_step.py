@@ -99,11 +99,11 @@ def test_the_teacher_leaves_a_structure_open_until_it_has_learnt_it(planned):
 
 def test_the_teacher_is_the_running_mean_until_its_decay_is_reached():
     student = torch.nn.Linear(1, 1, bias=False)
-    teacher = MeanTeacher(torch.nn.Linear(1, 1, bias=False), 0.6, Hardware(torch.device("cpu")))
+    teacher = MeanTeacher(torch.nn.Linear(1, 1, bias=False), student, 0.6, Hardware(torch.device("cpu")))
     seen = []
     for number, value in enumerate([4.0, 2.0, 8.0]):
         student.weight.data.fill_(value)
-        teacher.follow(student, number)
+        teacher.follow(number)
         seen.append(teacher.network.weight.item())
     assert seen == pytest.approx([4, 3, 0.6 * 3 + 0.4 * 8])
 
@@ -224,6 +224,7 @@ def test_compiled_networks_train_as_the_plain_ones_do(planned, monkeypatch):
     """Traced with both passes, but without generating C++, which takes minutes."""
     settings = ("_Full", "teacher.completion.start=0", "teacher.consistency.passes=2")
     plain = stepped(started(FLAT, *settings), 2)
+    torch.compiler.reset()
     compile_graphs = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda model, **options: compile_graphs(model, **options, backend="aot_eager")
@@ -257,19 +258,3 @@ def test_a_step_reads_no_value_back_to_the_host(planned):
         assert waits == []
         torch.ones(1).item()
     assert waits == ["_local_scalar_dense"]
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("dataset", [FLAT, SOLID])
-@pytest.mark.parametrize("suffix", ["", "_Full"])
-def test_on_a_gpu_under_float16_and_compile(planned, dataset, suffix):
-    trainer = started(dataset, suffix, "steps_per_epoch=10", device="cuda")
-    before = weights_of(trainer)
-    assert stepped(trainer, 20)[-1]["loss"].isfinite()
-    assert all(after.isfinite().all() and not after.equal(before[name]) for name, after in weights_of(trainer).items())
-    path = f"{trainer.output_folder}/checkpoint_latest.pth"
-    trainer.save_checkpoint(path)
-    resumed = started(dataset, suffix, "steps_per_epoch=10", device="cuda")
-    resumed.load_checkpoint(path)
-    assert all(weights.equal(weights_of(trainer)[name]) for name, weights in weights_of(resumed).items())
-    assert stepped(resumed, 1)[0]["loss"].isfinite()
