@@ -21,8 +21,9 @@ class Boxes:
     """`(B, 1, *space)`: the region, which may be empty."""
 
     @classmethod
-    def between(cls, starts: Tensor, stops: Tensor, sources: Tensor, space: Sequence[int]) -> Self:
-        """`starts` and `stops` are `(B, axes)`, as in a slice."""
+    def listed(cls, table: Tensor, space: Sequence[int]) -> Self:
+        """A row of `table` has a sample's starts on each axis, its stops as in a slice, and its source."""
+        starts, stops, sources = table[:, : len(space)], table[:, len(space) : -1], table[:, -1]
         inside = sources.new_ones((len(sources), 1), dtype=torch.bool)
         for axis, side in enumerate(space):
             places = torch.arange(side, device=sources.device)
@@ -74,6 +75,38 @@ class Movement:
         if values.shape[2:].numel() == 1:
             return values
         return values.flatten(2).gather(2, self.origins.expand(-1, values.shape[1], -1)).view(values.shape)
+
+
+@dataclass(frozen=True)
+class DrawnDistortion:
+    """Per sample. The changes of intensity are per channel too, for the leading channels, which are scans."""
+
+    movement: Tensor
+    """The field of `Movement.along`, on a coarse grid."""
+    shading: Tensor
+    """On a coarse grid."""
+    gamma: Tensor
+    gain: Tensor
+    noise: Tensor
+
+
+def student_view(
+    images: Tensor, targets: Sequence[Target | None], boxes: Tensor | None, distortion: DrawnDistortion | None
+) -> tuple[Tensor, Sequence[Target | None]]:
+    """The images with the table of boxes pasted and then distorted, and each target as it lies on them."""
+    space = images.shape[2:]
+    changes: list[Boxes | Movement] = [] if boxes is None else [Boxes.listed(boxes, space)]
+    if distortion is not None:
+        changes.append(Movement.along(smooth_field(distortion.movement, space)))
+    for change in changes:
+        images = change.of_values(images)
+        targets = [None if target is None else change.of_target(target) for target in targets]
+    if distortion is not None:
+        channels = distortion.shading.shape[1]
+        shaded = images[:, :channels] + smooth_field(distortion.shading, space)
+        scans = changed_intensities(shaded, distortion.gamma, distortion.gain, distortion.noise)
+        images = torch.cat([scans, images[:, channels:]], 1)
+    return images, targets
 
 
 def smooth_field(coarse: Tensor, space: Sequence[int]) -> Tensor:

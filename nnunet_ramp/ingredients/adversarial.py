@@ -17,29 +17,36 @@ class AdversarialTerm:
         self.discriminator = discriminator
         self._settings = settings
         self._hardware = hardware
+        self._compiled_fooling_loss = hardware.compile(self._fooling_loss)
+        self._compiled_discriminator_loss = hardware.compile(self._discriminator_loss)
 
     def loss(self, logits: Tensor, target: Target, moment: Moment) -> Tensor:
         """The student's loss. Its gradient passes through the discriminator and leaves none there."""
         self.discriminator.network.requires_grad_(False)
-        verdict = self._judge(structure_probabilities(logits, target.regions), target)
+        loss = self._compiled_fooling_loss(logits, target)
         self.discriminator.network.requires_grad_(True)
-        loss = fooling_loss(verdict, _complete(target))
         moment.measurements["adversarial"] = loss.detach()
         return self._settings.weight * loss
 
     def learn(self, logits: Tensor, target: Target, moment: Moment) -> None:
         """The discriminator's turn."""
-        real = self._judge(target.probabilities, target)
-        fake = self._judge(structure_probabilities(logits.detach(), target.regions), target)
-        loss = discriminator_loss(real, fake, _complete(target))
+        loss = self._compiled_discriminator_loss(logits.detach(), target)
         self.discriminator.learn(loss)
         moment.measurements["discriminator"] = loss.detach()
 
-    def _judge(self, probabilities: Tensor, target: Target) -> Tensor:
+    def _fooling_loss(self, logits: Tensor, target: Target) -> Tensor:
+        (fake,) = self._judge(target, structure_probabilities(logits, target.regions))
+        return fooling_loss(fake, _complete(target))
+
+    def _discriminator_loss(self, logits: Tensor, target: Target) -> Tensor:
+        real, fake = self._judge(target, target.probabilities, structure_probabilities(logits, target.regions))
+        return discriminator_loss(real, fake, _complete(target))
+
+    def _judge(self, target: Target, *batches: Tensor) -> tuple[Tensor, ...]:
+        """In one pass, since the discriminator judges each sample by itself."""
+        shown = torch.cat([batch if target.counted is None else batch * target.counted for batch in batches])
         with self._hardware.autocast():
-            return self.discriminator.forward(
-                probabilities if target.counted is None else probabilities * target.counted
-            )
+            return self.discriminator.network(shown).chunk(len(batches))
 
 
 def _complete(target: Target) -> Tensor:

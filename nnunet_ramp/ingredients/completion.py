@@ -23,20 +23,25 @@ class Completer:
     def __init__(self, settings: Completion, structures: int, hardware: Hardware) -> None:
         self.settings = settings
         self._counts = torch.zeros((3, structures), device=hardware.device)
-        self._overlap_counts = hardware.compile(overlap_counts)
-        self._filled = hardware.compile(_filled)
+        self._compiled_complete = hardware.compile(self._complete)
 
     def complete(self, logits: Tensor, given: Target, moment: Moment) -> Target:
-        counts = self._overlap_counts(logits, given).float()
-        if distributed.is_initialized():
-            distributed.all_reduce(counts)
-        # A rare structure keeps its record through the batches that say nothing about it.
-        self._counts = torch.where(counts.sum(0) > 0, self._counts * _MEMORY + counts, self._counts)
-        hits, false_alarms, misses = self._counts
-        learnt = 2 * hits / (2 * hits + false_alarms + misses).clamp_min(1e-6) >= self.settings.min_dice
-        filled, moment.measurements["completion_gate"] = self._filled(logits, given, self.settings.confidence, learnt)
-        moment.measurements["structures_learnt"] = learnt.float().sum()
+        filled, self._counts, measurements = self._compiled_complete(logits, given, self._counts)
+        moment.measurements.update(measurements)
         return filled
+
+    def _complete(self, logits: Tensor, given: Target, record: Tensor) -> tuple[Target, Tensor, dict[str, Tensor]]:
+        counts = overlap_counts(logits, given).float()
+        if distributed.is_initialized():
+            counts = _summed_over_ranks(counts)
+        # A rare structure keeps its record through the batches that say nothing about it.
+        record = torch.where(counts.sum(0) > 0, record * _MEMORY + counts, record)
+        hits, false_alarms, misses = record
+        learnt = 2 * hits / (2 * hits + false_alarms + misses).clamp_min(1e-6) >= self.settings.min_dice
+        filled = teaching.completed(logits, given, self.settings.confidence, learnt)
+        passed = (filled.known & ~given.known).amax(1, keepdim=True)
+        gate = teaching.share_of(passed, teaching.open_voxels(given))
+        return filled, record, {"completion_gate": gate, "structures_learnt": learnt.float().sum()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"counts": self._counts}
@@ -45,8 +50,7 @@ class Completer:
         self._counts.copy_(state["counts"])
 
 
-def _filled(logits: Tensor, given: Target, confidence: float, learnt: Tensor) -> tuple[Target, Tensor]:
-    """The completed target, and the share of the open voxels that it settles."""
-    filled = teaching.completed(logits, given, confidence, learnt)
-    passed = (filled.known & ~given.known).amax(1, keepdim=True)
-    return filled, teaching.share_of(passed, teaching.open_voxels(given))
+@torch.compiler.disable
+def _summed_over_ranks(counts: Tensor) -> Tensor:
+    distributed.all_reduce(counts)
+    return counts

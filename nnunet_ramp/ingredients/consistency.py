@@ -31,6 +31,7 @@ class ConsistencyTerm:
         self, settings: Consistency, teacher: MeanTeacher, noise: Learner | None, channels: int, hardware: Hardware
     ) -> None:
         self.noise = noise
+        self._noise_logits = hardware.compile(noise.network) if noise else None
         self._settings = settings
         self._teacher = teacher
         self._dropout = ChannelDropout(teacher.network, settings.dropout)
@@ -40,9 +41,9 @@ class ConsistencyTerm:
     def prepare(self, images: Tensor, target: Target, moment: Moment) -> Lesson:
         """Ask the teacher several times, and train the noise network on how unsure it was."""
         strength = None
-        if self.noise is not None:
+        if self._noise_logits is not None:
             with self._hardware.autocast():
-                strength = self.noise.forward(images).float().sigmoid()
+                strength = self._noise_logits(images).float().sigmoid()
         mean = self._ask_teacher(images, strength, target, moment)
         for _ in range(self._settings.passes - 1):
             mean += self._ask_teacher(images, strength, target, moment)

@@ -2,9 +2,8 @@
 
 import torch
 from nnunetv2.configuration import ANISO_THRESHOLD
-from torch import Tensor
 
-from nnunet_ramp.functional.views import Movement, changed_intensities, smooth_field
+from nnunet_ramp.functional.views import DrawnDistortion
 from nnunet_ramp.ingredients.context import Moment
 from nnunet_ramp.recipe.settings import Distortion
 
@@ -13,27 +12,23 @@ _BEND_POINTS = 3
 _SHADING_POINTS = 4
 
 
-def draw_movement(settings: Distortion, shape: torch.Size, unmoved: int, moment: Moment) -> Movement:
-    """A shift and a smooth bend for each sample in a batch of `shape`, but for the first `unmoved` ones."""
-    samples, _, *space = shape
+def draw_distortion(settings: Distortion, shape: torch.Size, unmoved: int, moment: Moment) -> DrawnDistortion:
+    """For a batch of scans of `shape`, whose first `unmoved` samples keep their voxels in place."""
+    samples, channels, *space = shape
     axes, everywhere = len(space), [1] * len(space)
     bend = moment.gaussian((samples, axes, *[_BEND_POINTS] * axes))
     bend *= moment.uniform(0, settings.bend, (samples, 1, *everywhere))
-    shares = bend + moment.uniform(-settings.shift, settings.shift, (samples, axes, *everywhere))
-    shares[:unmoved] = 0
+    movement = bend + moment.uniform(-settings.shift, settings.shift, (samples, axes, *everywhere))
+    movement[:unmoved] = 0
     # Like nnU-Net's own warps, this stays within thick slices.
     if axes == 3 and max(space) / space[0] > ANISO_THRESHOLD:
-        shares[:, 0] = 0
-    return Movement.along(smooth_field(shares, space))
-
-
-def draw_intensities(settings: Distortion, scans: Tensor, moment: Moment) -> Tensor:
-    samples, channels, *space = scans.shape
-    each = (samples, channels, *[1] * len(space))
-    shading = moment.gaussian((samples, channels, *[_SHADING_POINTS] * len(space)))
-    return changed_intensities(
-        scans + smooth_field(shading * moment.uniform(0, settings.shading, each), space),
+        movement[:, 0] = 0
+    each = (samples, channels, *everywhere)
+    shading = moment.gaussian((samples, channels, *[_SHADING_POINTS] * axes))
+    return DrawnDistortion(
+        movement,
+        shading * moment.uniform(0, settings.shading, each),
         gamma=moment.uniform(settings.min_gamma, settings.max_gamma, each),
         gain=moment.uniform(1 - settings.gain, 1 + settings.gain, each),
-        noise=moment.uniform(0, settings.noise, each) * moment.gaussian(scans.shape),
+        noise=moment.uniform(0, settings.noise, each) * moment.gaussian(shape),
     )

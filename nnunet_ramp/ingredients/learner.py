@@ -14,7 +14,6 @@ class Learner:
 
     def __init__(self, network: nn.Module, learning_rate: float, hardware: Hardware) -> None:
         self.network = network.to(hardware.device)
-        self.forward = hardware.compile(self.network)
         # The fused optimiser lets the scaler skip a step without the host waiting for the GPU.
         fused = hardware.device.type == "cuda"
         self.optimizer = torch.optim.Adam(self.network.parameters(), learning_rate, fused=fused)
@@ -32,16 +31,16 @@ class Learner:
         self.optimizer.zero_grad(set_to_none=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        parts: dict[str, Any] = {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
+        return {name: part.state_dict() for name, part in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            # A run on a CPU saves an empty scaler, and may be resumed on a GPU.
-            if state[name]:
-                part.load_state_dict(state[name])
-
-    def _parts(self) -> dict[str, Any]:
-        return {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
+        # A run may be resumed on another device. It keeps that one's kind of optimiser, and a CPU saves no scaler.
+        groups = [group | {"fused": self.optimizer.defaults["fused"]} for group in state["optimizer"]["param_groups"]]
+        self.network.load_state_dict(state["network"])
+        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": groups})
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
 
     def _average_gradients(self) -> None:
         gradients = [weights.grad for weights in self.network.parameters() if weights.grad is not None]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from nnunet_ramp.functional.views import student_view
 from nnunet_ramp.ingredients.adversarial import AdversarialTerm
 from nnunet_ramp.ingredients.completion import Completer
 from nnunet_ramp.ingredients.consistency import ConsistencyTerm
@@ -42,6 +43,7 @@ class Kit:
         self.hardware = hardware
         self.steps_done = 0
         self.seed = int(np.random.default_rng().integers(2**31)) if recipe.seed is None else recipe.seed
+        self.student_view = hardware.compile(student_view)
         self.teacher: MeanTeacher | None = None
         self.completer = Completer(recipe.completion, structures, hardware) if recipe.completion else None
         self.consistency: ConsistencyTerm | None = None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nnunet_ramp.functional import teaching
 from nnunet_ramp.functional.target import Target
 from nnunet_ramp.ingredients.context import Moment
-from nnunet_ramp.ingredients.distortion import draw_intensities, draw_movement
+from nnunet_ramp.ingredients.distortion import draw_distortion
 from nnunet_ramp.ingredients.region_mixing import draw_boxes
 from nnunet_ramp.training.batch import Batch
 from nnunet_ramp.training.kit import Kit
@@ -48,8 +48,7 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
 
     # The teacher completes the labels on the plain view, and the student gets a harder one.
     completion = kit.recipe.completion
-    filled = whole = None
-    changes: list[Callable[[Target], Target]] = []
+    filled = whole = boxes = distortion = None
     if completion and kit.completer and kit.teacher and moment.progress >= completion.start:
         logits = kit.teacher(images)
         filled = kit.completer.complete(logits, given, moment)
@@ -57,18 +56,11 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
         del logits
         if completion.mixing:
             boxes = draw_boxes(completion.mixing, range(reserved, size), size, images.shape, moment)
-            images = boxes.of_values(images)
-            changes.append(boxes.of_target)
-    if distortion := kit.recipe.distortion:
-        movement = draw_movement(distortion, images.shape, reserved, moment)
-        images = movement.of_values(images)
-        images[:, : kit.channels] = draw_intensities(distortion, images[:, : kit.channels], moment)
-        changes.append(movement.of_target)
-    for change in changes:
-        given = change(given)
-        filled = change(filled) if filled else None
-        whole = change(whole) if whole else None
-    if changes or filled:
+    if kit.recipe.distortion:
+        distortion = draw_distortion(kit.recipe.distortion, images[:, : kit.channels].shape, reserved, moment)
+    if boxes is not None or distortion:
+        images, (given, filled, whole) = kit.student_view(images, (given, filled, whole), boxes, distortion)
+    if distortion or filled:
         moment.show("student's view", images[size - 1])
         moment.show("completed labels" if filled else "its labels", (filled or given).probabilities[size - 1])
     if lesson:
@@ -93,9 +85,11 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
         loss = loss + kit.adversarial.loss(outputs[0], (whole or given)[:size], moment)
     moment.measurements["loss"] = loss.detach()
 
-    _descend(student, loss)
+    (loss if student.scaler is None else student.scaler.scale(loss)).backward()
+    # Before the student's optimiser, whose scaler waits for the GPU: until then, queueing this work costs no time.
     if kit.adversarial:
         kit.adversarial.learn(outputs[0], (whole or given)[:size], moment)
+    _descend(student)
 
 
 def _withheld(target: Target, samples: int) -> Target:
@@ -105,14 +99,13 @@ def _withheld(target: Target, samples: int) -> Target:
     return replace(target, probabilities=probabilities, known=known)
 
 
-def _descend(student: Student, loss: Tensor) -> None:
+def _descend(student: Student) -> None:
+    weights = [each for group in student.optimizer.param_groups for each in group["params"]]
     if student.scaler is None:
-        loss.backward()
-        nn.utils.clip_grad_norm_(student.network.parameters(), _GRADIENT_LIMIT)
+        nn.utils.clip_grad_norm_(weights, _GRADIENT_LIMIT)
         student.optimizer.step()
     else:
-        student.scaler.scale(loss).backward()
         student.scaler.unscale_(student.optimizer)
-        nn.utils.clip_grad_norm_(student.network.parameters(), _GRADIENT_LIMIT)
+        nn.utils.clip_grad_norm_(weights, _GRADIENT_LIMIT)
         student.scaler.step(student.optimizer)
         student.scaler.update()

@@ -5,14 +5,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnunet_ramp.functional.target import exclusive_target
-from nnunet_ramp.functional.views import Movement, smooth_field
+from nnunet_ramp.functional.views import Movement, smooth_field, student_view
 from nnunet_ramp.ingredients.context import Moment
-from nnunet_ramp.ingredients.distortion import draw_intensities, draw_movement
+from nnunet_ramp.ingredients.distortion import draw_distortion
 from nnunet_ramp.recipe.settings import Distortion
 
 
 def moment(seed=0):
     return Moment(0, 0, np.random.default_rng(seed), torch.Generator().manual_seed(seed))
+
+
+def draw_movement(settings, shape, unmoved, moment):
+    return Movement.along(smooth_field(draw_distortion(settings, shape, unmoved, moment).movement, shape[2:]))
 
 
 def test_a_movement_worked_out_by_hand():
@@ -54,9 +58,11 @@ def test_the_leading_samples_stay_and_thick_slices_move_only_in_their_plane():
     assert not slices_after(16, 32, 32)
 
 
-def test_shading_varies_slowly():
-    only_shading = Distortion(min_gamma=1, max_gamma=1, gain=0, noise=0)
-    shading = draw_intensities(only_shading, torch.zeros(200, 1, 64, 64), moment())
+def test_shading_varies_slowly_and_spares_the_labels_of_a_previous_stage():
+    only_shading, images = Distortion(min_gamma=1, max_gamma=1, gain=0, noise=0), torch.zeros(200, 2, 64, 64)
+    seen, _ = student_view(images, [], None, draw_distortion(only_shading, images[:, :1].shape, 0, moment()))
+    shading, previous_stage = seen.split(1, 1)
+    assert not previous_stage.any()
     # At a corner it is the drawn value itself: N(0, 1) times U(0, 0.7).
     assert shading[:, 0, ::63, ::63].std() == pytest.approx(0.7 / 3**0.5, rel=0.15)
     assert shading.diff().std() < 0.1 * shading.std()

@@ -77,8 +77,8 @@ def test_adversarial_losses_worked_out_from_the_formula(lead):
 def test_a_box_brings_its_labels_and_what_is_known_about_them():
     known = torch.tensor([[True, False], [False, True]]).view(2, 2, 1, 1)
     target = exclusive_target(torch.tensor([[1, 1], [2, 2]]).view(2, 1, 1, 2), None, known, None)
-    right = torch.tensor([[0, 1], [0, 1]]), torch.tensor([[1, 2], [1, 2]])
-    mixed = Boxes.between(*right, sources=torch.tensor([1, 0]), space=(1, 2)).of_target(target)
+    right_halves_swapped = torch.tensor([[0, 1, 1, 2, 1], [0, 1, 1, 2, 0]])
+    mixed = Boxes.listed(right_halves_swapped, space=(1, 2)).of_target(target)
     assert mixed.probabilities.squeeze(2).tolist() == [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]
     assert torch.equal(mixed.known, mixed.probabilities.bool())
 
@@ -92,7 +92,7 @@ def test_boxes_paste_what_slices_would(seed, space):
     for sample in range(4):
         region = (slice(None), *map(slice, starts[sample], stops[sample]))
         expected[sample][region] = values[sources[sample]][region]
-    assert torch.equal(Boxes.between(starts, stops, sources, space).of_values(values), expected)
+    assert torch.equal(Boxes.listed(torch.column_stack([starts, stops, sources]), space).of_values(values), expected)
 
 
 def test_intensity_changes_worked_out_from_the_formula():

@@ -52,6 +52,7 @@ def test_the_command_learns_unannotated_structures_and_a_cpu_predicts_the_same(p
     name = short(FLAT, "steps_per_epoch=200")
     run_command("nnUNetv2_train", FLAT, name, "all", "-tr", "nnUNetTrainerRAMP", nnUNet_n_proc_DA="2")
     folder, raw = fold_folder(FLAT, name), Dataset.find(FLAT).raw
+    (tmp_path / "cpu").mkdir()
     stock.predict(folder.parent, ["all"], raw / "imagesTr", tmp_path / "cpu")
     predictions = sorted(folder.glob("validation*/*.png"))
     on_gpu, on_cpu, truth = (

@@ -152,3 +152,12 @@ def test_our_part_of_a_checkpoint_holds_only_tensors_and_builtins(planned, tmp_p
     torch.save(checkpoint_in(tmp_path)["ramp"], tmp_path / "ours.pth")
     state = torch.load(tmp_path / "ours.pth", weights_only=True)
     assert set(state["kit"]) == {"seed", "steps_done", "completer", "teacher", "noise", "discriminator"}
+
+
+def test_an_auxiliary_network_keeps_the_kind_of_optimiser_that_suits_the_device_it_resumes_on(planned):
+    """A GPU's scaler hands a fused optimiser what a plain one refuses."""
+    learner = started(FLAT, "_Adversarial").kit.saved["discriminator"]
+    from_a_gpu = learner.state_dict()
+    from_a_gpu["optimizer"]["param_groups"][0].update(fused=True, lr=0.5)
+    learner.load_state_dict(from_a_gpu)
+    assert [(group["fused"], group["lr"]) for group in learner.optimizer.param_groups] == [(False, 0.5)]
