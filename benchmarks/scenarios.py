@@ -85,8 +85,8 @@ SCENARIOS: Mapping[str, Scenario] = {
     "chest-5-64px": _trial(5, 5, 5),
     "chest-5-unlabelled": _trial(5, 5, 5, unlabelled=90),
     "chest-5-uneven": _trial(40, 40, 5),
-    "chest-50": _chest(50, 50, 50, seeds=3),
-    "chest-imbalanced": _chest(50, 50, 5),
+    "chest-50": _chest(50, 50, 50, seeds=5),
+    "chest-imbalanced": _chest(50, 50, 5, seeds=5, methods=(*MAIN_METHODS, "Vicinal"), further_methods=()),
     "chest-sites": _chest(
         labelled=[("montgomery", 5), ("shenzhen", 5), ("jsrt", 5)], methods=("stock", "Marginal", "RAMP")
     ),
@@ -99,7 +99,7 @@ SCENARIOS: Mapping[str, Scenario] = {
         ("left_atrium",),
         [("atrium", 8)],
         "3d_fullres",
-        seeds=2,
+        seeds=5,
         further_methods=("MeanTeacher", "ContourNoise"),
         reduced=2.5,
         unlabelled=72,

@@ -19,15 +19,27 @@ Results = dict[str, dict[str, dict[int, Any]]]
 """By scenario, method and seed."""
 
 
-def paired_difference(ours: dict[int, Any], theirs: dict[int, Any]) -> str:
-    """The mean difference on the seeds that both have, with a 95% t interval over those seeds."""
-    differences = [ours[seed]["score"] - theirs[seed]["score"] for seed in ours.keys() & theirs.keys()]
-    if not differences:
+def on_shared_seeds(*methods: dict[int, Any]) -> list[list[float]]:
+    """For each seed that all of the methods have, their scores."""
+    return [[each[seed]["score"] for each in methods] for seed in methods[0] if all(seed in each for each in methods)]
+
+
+def with_interval(values: list[float], form: str = "+.3f") -> str:
+    """The mean over seeds, with its 95% t interval."""
+    if not values:
         return "not run"
-    if len(differences) == 1:
-        return f"{differences[0]:+.3f} (one seed)"
-    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
-    return f"{np.mean(differences):+.3f} ({low:+.3f} to {high:+.3f})"
+    if len(values) == 1:
+        return f"{values[0]:{form}} (one seed)"
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    return f"{np.mean(values):{form}} ({low:{form}} to {high:{form}})"
+
+
+def paired_difference(ours: dict[int, Any], theirs: dict[int, Any]) -> str:
+    return with_interval([own - other for own, other in on_shared_seeds(ours, theirs)])
+
+
+def closed_gap(ours: dict[int, Any], stock: dict[int, Any], oracle: dict[int, Any]) -> str:
+    return with_interval([(own - low) / (high - low) for own, low, high in on_shared_seeds(ours, stock, oracle)], ".0%")
 
 
 def print_tables(results: Results, methods: list[str]) -> None:
@@ -35,7 +47,7 @@ def print_tables(results: Results, methods: list[str]) -> None:
         print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), end="\n\n")
 
     def scores(by_seed: dict[int, Any]) -> str:
-        return ", ".join(f"{result['score']:.3f}" for _, result in sorted(by_seed.items())) or "-"
+        return f"{np.mean([each['score'] for each in by_seed.values()]):.3f} ({len(by_seed)})" if by_seed else "-"
 
     table(["Method", *results], [[method, *(scores(runs[method]) for runs in results.values())] for method in methods])
     others = ("oracle", "Marginal")
@@ -47,6 +59,9 @@ def print_tables(results: Results, methods: list[str]) -> None:
         measured = {method: runs[0]["metrics"] for method, runs in results["atrium"].items() if 0 in runs}
         rows = [[method, *(f"{value:.3f}" for value in metrics.values())] for method, metrics in measured.items()]
         table(["Atrium", "Dice", "Jaccard", "95HD (voxels)", "ASD (voxels)"], rows)
+        print(
+            "Share of the gap closed:", closed_gap(*(results["atrium"][name] for name in ("RAMP", "stock", "oracle")))
+        )
 
 
 def plot(results: Results, methods: list[str], path: Path) -> None:

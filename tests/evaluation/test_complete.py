@@ -113,15 +113,12 @@ def test_missing_structures_come_from_the_model_and_are_never_scored(trained, tm
 
 
 def test_a_spoilt_scan_moves_up_the_review_list(trained):
-    def place(completion):
-        return next((rank, each.uncertainty) for rank, each in enumerate(completion.review) if each.case == "case_004")
-
-    rank, doubt = place(complete(1, 2, "long"))
-    path = trained.raw / "imagesTr/case_004_0000.png"
+    surest = complete(1, 2, "long").review[-1]
+    path = trained.raw / f"imagesTr/{surest.case}_0000.png"
     sitk.WriteImage(sitk.GetImageFromArray(np.random.default_rng(0).integers(1, 255, (32, 32), np.uint8)), path)
-    spoilt_rank, spoilt_doubt = place(complete(1, 3, "long"))
-    assert spoilt_doubt > doubt
-    assert spoilt_rank < rank or rank == 0
+    *earlier, _ = complete(1, 3, "long").review
+    (spoilt,) = (each for each in earlier if each.case == surest.case)
+    assert spoilt.uncertainty > 2 * surest.uncertainty
 
 
 def test_stock_nnunet_trains_on_it_and_validates_only_on_cases_that_were_complete(trained):

@@ -61,3 +61,9 @@ def model(trained_once, tmp_path):
     """A copy of the model of dataset 7: fold 0, on three sources with one structure each and an unlabelled one."""
     with use_workspace(shutil.copytree(trained_once, tmp_path / "nnunet")) as folder:
         yield next(folder.glob("results/*/nnUNetTrainer*"))
+
+
+@pytest.fixture(autouse=True)
+def predicting_on_the_cpu(monkeypatch):
+    """These models are barely trained and so near to ties that a GPU's float16 would give other masks."""
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
