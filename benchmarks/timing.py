@@ -98,10 +98,11 @@ def _compile(subject: Subject) -> None:
 def _turn(subject: Subject) -> tuple[float, int]:
     """Seconds a step without loading, and peak bytes."""
     if not ON_GPU:
-        # Everything runs on one thread, whose time is less disturbed by other programs than the clock is.
-        start = time.process_time()
+        # One thread's user time. The kernel's time for fresh memory varies by a third of a step for the same trainer.
+        start = resource.getrusage(resource.RUSAGE_SELF).ru_utime
         _step(subject, 1)
-        return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return usage.ru_utime - start, usage.ru_maxrss * 1024
     _step(subject, 2)  # Wakes the GPU, and takes back the memory that the others had meanwhile.
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
