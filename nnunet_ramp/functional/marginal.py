@@ -34,7 +34,7 @@ class DeepMarginalLoss:
     """For batch Dice, sums a `(3 statistics + 1 flag, B, ...)` tensor over the batch. None scores each sample."""
 
     def __call__(self, outputs: Sequence[Tensor], target: Target, recompute: bool = False) -> Tensor:
-        """To `recompute` keeps no per-voxel result for the backward pass.
+        """With `recompute`, no per-voxel result is kept for the backward pass.
 
         With many structures, those of two losses on one output would take a large part of a GPU.
         """
