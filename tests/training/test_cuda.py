@@ -22,7 +22,8 @@ def no_graphs_of_other_tests():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize(("dataset", "suffix"), [(SOLID, ""), (FLAT, "_Full")])
+@pytest.mark.parametrize("dataset", [FLAT, SOLID])
+@pytest.mark.parametrize("suffix", ["", "_Full"])
 def test_every_network_moves_and_the_compiled_teacher_follows(planned, dataset, suffix):
     trainer = started(dataset, suffix, "steps_per_epoch=10", device="cuda")
     assert hasattr(trainer.network, "_orig_mod")
@@ -35,7 +36,7 @@ def test_every_network_moves_and_the_compiled_teacher_follows(planned, dataset, 
 
 @pytest.mark.parametrize(("first", "second"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
 def test_a_run_resumes_on_either_device(planned, monkeypatch, first, second):
-    monkeypatch.setenv("nnUNet_compile", "false")
+    monkeypatch.setenv("nnUNet_compile", str(first == second))  # Compiling takes a minute, so only once.
     trainer = started(FLAT, "_Full", "steps_per_epoch=20", device=first)
     stepped(trainer, 15)
     trainer.save_checkpoint(path := f"{trainer.output_folder}/checkpoint_latest.pth")
