@@ -15,13 +15,13 @@ from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoi
 from benchmarks import datasets
 from benchmarks.mixed_precision import use_bfloat16
 from benchmarks.scenarios import SCENARIOS, Scenario
-from nnunet_ramp.adapter import trainers
+from nnunet_ramp import trainers
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage.cases import raw_cases
-from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import ROOTS, Dataset
+from nnunet_ramp.training.configure import configure
 
 _PARTIAL, _EVERY_LABEL, SCORED = 1, 2, {"test": 3, "tuning": 4}
 _BASELINES = {"stock": "nnUNetTrainerBenchmarkStock", "oracle": "nnUNetTrainerBenchmarkOracle"}

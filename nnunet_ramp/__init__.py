@@ -9,7 +9,7 @@ _PUBLIC = {
     "RampError": "errors",
     "annotate": "conversion.annotate",
     "complete": "evaluation.complete",
-    "configure": "storage.configurations",
+    "configure": "training.configure",
     "convert": "conversion.convert",
     "evaluate": "evaluation.evaluate",
     "export": "storage.export",

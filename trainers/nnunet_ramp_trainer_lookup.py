@@ -11,5 +11,5 @@ def __getattr__(name: str) -> type:
         from importlib import import_module, util
 
         if util.find_spec("nnunet_ramp") is not None:
-            return getattr(import_module("nnunet_ramp.adapter.trainers"), name)
+            return getattr(import_module("nnunet_ramp.trainers"), name)
     raise AttributeError(name)

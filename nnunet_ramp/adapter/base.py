@@ -14,9 +14,9 @@ from nnunetv2.utilities.ddp_allgather import AllGatherGrad
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 from torch import Tensor, distributed
 
-from nnunet_ramp.adapter import checkpoints, figures
+from nnunet_ramp.adapter import checkpoints, progress_plots
 from nnunet_ramp.adapter.loaders import build_loaders, in_workers
-from nnunet_ramp.adapter.run import Run, check_previous_stage, plan_run
+from nnunet_ramp.adapter.preflight import Run, check_previous_stage, plan_run
 from nnunet_ramp.adapter.validation import validate
 from nnunet_ramp.annotation.table import without_case_names
 from nnunet_ramp.errors import RampError
@@ -25,7 +25,7 @@ from nnunet_ramp.ingredients.context import Hardware
 from nnunet_ramp.networks.prior import start_at_prior
 from nnunet_ramp.recipe.overrides import flattened
 from nnunet_ramp.recipe.settings import Recipe
-from nnunet_ramp.training.batch import unpacked
+from nnunet_ramp.training.data.batch import unpacked
 from nnunet_ramp.training.kit import Kit
 from nnunet_ramp.training.step import Student, train_step
 
@@ -135,7 +135,7 @@ class RampTrainer(nnUNetTrainer):
         train_step(student, self.kit, unpacked(batch, self.run.scheme, self.device), moment)
         if moment.pictures:
             path = Path(self.output_folder) / "samples" / f"epoch_{self.current_epoch:04d}.png"
-            figures.draw_samples(moment.pictures, path)
+            progress_plots.draw_samples(moment.pictures, path)
         return moment.measurements
 
     def on_train_epoch_end(self, train_outputs: list[dict[str, Tensor]]) -> None:
@@ -184,7 +184,7 @@ class RampTrainer(nnUNetTrainer):
         super().on_epoch_end()
         if self.local_rank == 0:
             curves = {name: self.logger.get_value(_LOG_PREFIX + name, None) for name in self.kit.measured}
-            figures.plot_terms(curves, Path(self.output_folder) / "progress_terms.png")
+            progress_plots.plot_terms(curves, Path(self.output_folder) / "progress_terms.png")
 
     def on_train_end(self) -> None:
         super().on_train_end()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_ramp.adapter.run import Run
+from nnunet_ramp.adapter.preflight import Run
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened
 from nnunet_ramp.recipe.settings import Recipe

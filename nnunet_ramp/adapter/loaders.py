@@ -7,10 +7,10 @@ from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMu
 from batchgenerators.dataloading.single_threaded_augmenter import SingleThreadedAugmenter
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 
-from nnunet_ramp.adapter.run import Run
-from nnunet_ramp.training.augmentation import Augmentation
-from nnunet_ramp.training.loader import TrainingLoader, ValidationLoader
-from nnunet_ramp.training.patches import PatchCutter
+from nnunet_ramp.adapter.preflight import Run
+from nnunet_ramp.training.data.augmentation import Augmentation
+from nnunet_ramp.training.data.loader import TrainingLoader, ValidationLoader
+from nnunet_ramp.training.data.patches import PatchCutter
 
 
 def build_loaders(trainer: Any, run: Run) -> tuple[TrainingLoader, ValidationLoader]:

@@ -15,7 +15,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to_one_hot
 from torch import Tensor, distributed
 
-from nnunet_ramp.adapter.run import Run
+from nnunet_ramp.adapter.preflight import Run
 from nnunet_ramp.evaluation.stock_cases import stock_may_score
 from nnunet_ramp.evaluation.summary import write_summary
 from nnunet_ramp.storage.cases import reference_labels

@@ -13,7 +13,7 @@ from nnunet_ramp.functional.target import Target
 from nnunet_ramp.ingredients.context import Moment
 from nnunet_ramp.ingredients.distortion import draw_distortion
 from nnunet_ramp.ingredients.region_mixing import draw_boxes
-from nnunet_ramp.training.batch import Batch
+from nnunet_ramp.training.data.batch import Batch
 from nnunet_ramp.training.kit import Kit
 
 _GRADIENT_LIMIT = 12  # As in nnU-Net.

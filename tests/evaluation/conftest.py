@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.training.configure import configure
 from tests.evaluation.results import as_regions, budget
 from tests.support.phantoms import ONE_EACH, STRUCTURES, edit_json, write_dataset
 from tests.support.stock import plan_and_preprocess, serial_pools, train

@@ -21,9 +21,9 @@ from nnunet_ramp.evaluation.filling import OpenLabels, uncertainty
 from nnunet_ramp.evaluation.find_best import find_best
 from nnunet_ramp.evaluation.text import completion_text
 from nnunet_ramp.storage.cases import annotation_of
-from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import folders_with_id
 from nnunet_ramp.storage.models import Model
+from nnunet_ramp.training.configure import configure
 from tests.evaluation.results import TRAINER, budget, edit_record, maps_in, snapshot
 from tests.support.phantoms import STRUCTURES, write_dataset
 from tests.support.stock import plan_and_preprocess, predict, serial_pools, train

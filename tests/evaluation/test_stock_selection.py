@@ -12,8 +12,8 @@ from nnunetv2.postprocessing.remove_connected_components import apply_postproces
 
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.evaluation.find_best import find_best
-from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.training.configure import configure
 from tests.evaluation.results import (
     TRAINER,
     budget,

@@ -6,7 +6,7 @@ from html import unescape
 
 import pytest
 
-from nnunet_ramp.storage.configurations import configure
+from nnunet_ramp.training.configure import configure
 from tests.support import stock
 from tests.support.phantoms import ONE_EACH, write_dataset
 from tests.support.workspace import use_workspace

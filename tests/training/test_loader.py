@@ -10,11 +10,11 @@ from nnunet_ramp.adapter.loaders import build_loaders
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import CaseRecord
 from nnunet_ramp.recipe.settings import DEFAULT, Balance, Recipe, Vicinal
-from nnunet_ramp.training.batch import Sample, unpacked
-from nnunet_ramp.training.donors import DonorPool
-from nnunet_ramp.training.loader import TrainingLoader, balanced_chances
-from nnunet_ramp.training.situation import situation_of
-from nnunet_ramp.training.survey import Case, Frame, Location, Span
+from nnunet_ramp.training.data.batch import Sample, unpacked
+from nnunet_ramp.training.data.donors import DonorPool
+from nnunet_ramp.training.data.loader import TrainingLoader, balanced_chances
+from nnunet_ramp.training.data.preprocessed import Case, Frame, Location, Span
+from nnunet_ramp.training.dataset_facts import situation_of
 from tests.support import phantoms, stock
 from tests.training.trainers import FLAT, started
 

@@ -9,9 +9,9 @@ from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.adaptation import Situation, adapted
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import DEFAULT, Recipe
-from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import Dataset
-from nnunet_ramp.training.situation import named_for_a_side
+from nnunet_ramp.training.configure import configure
+from nnunet_ramp.training.dataset_facts import named_for_a_side
 from tests.support import phantoms, stock
 from tests.training.trainers import FLAT, short, trainer_for
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from nnunetv2.run.run_training import maybe_load_checkpoint
 
-from nnunet_ramp.adapter.trainers import nnUNetTrainerRAMP
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.overrides import overridden
 from nnunet_ramp.recipe.settings import DEFAULT
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.trainers import nnUNetTrainerRAMP
 from tests.support import phantoms, stock
 from tests.training.trainers import (
     FLAT,
@@ -42,8 +42,8 @@ def run_on(trainer, batches, stop_after=None):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_resuming_equals_an_unbroken_run(planned, monkeypatch, suffix):
-    monkeypatch.setattr("nnunet_ramp.adapter.base.figures.plot_terms", lambda *_: None)
-    monkeypatch.setattr("nnunet_ramp.adapter.base.figures.draw_samples", lambda *_: None)
+    monkeypatch.setattr("nnunet_ramp.adapter.base.progress_plots.plot_terms", lambda *_: None)
+    monkeypatch.setattr("nnunet_ramp.adapter.base.progress_plots.draw_samples", lambda *_: None)
     loader = started(FLAT, suffix).dataloader_train
     batches = [next(loader) for _ in range(6)]
     unbroken = trainer_for(FLAT, suffix, "epochs=3", name="unbroken")

@@ -11,7 +11,7 @@ from nnunet_ramp.ingredients.context import Hardware
 from nnunet_ramp.ingredients.teacher import MeanTeacher
 from nnunet_ramp.recipe.overrides import flattened
 from nnunet_ramp.training import step
-from nnunet_ramp.training.batch import unpacked
+from nnunet_ramp.training.data.batch import unpacked
 from tests.training.trainers import FLAT, FULL, SOLID, SUFFIXES, started, stepped, trainer_for, weights_of
 
 EVERYTHING = ["adversarial=on", "teacher.consistency.contour=on", "teacher.consistency.passes=2"]

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from nnunetv2.run.run_training import get_trainer_from_args
 
-from nnunet_ramp.storage.configurations import configure
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.training.configure import configure
 
 FLAT, SOLID, FULL = 1, 2, 3
 SUFFIXES = ["", "_Vicinal", "_Adversarial", "_Marginal", "_MeanTeacher", "_ContourNoise", "_Full"]

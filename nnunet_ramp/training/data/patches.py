@@ -12,10 +12,10 @@ from torch import Tensor
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.functional.vicinal import vicinal_example
-from nnunet_ramp.training.augmentation import Augmentation, Warp
-from nnunet_ramp.training.batch import Sample
-from nnunet_ramp.training.donors import Donor, DonorPool
-from nnunet_ramp.training.survey import Case, Vector
+from nnunet_ramp.training.data.augmentation import Augmentation, Warp
+from nnunet_ramp.training.data.batch import Sample
+from nnunet_ramp.training.data.donors import Donor, DonorPool
+from nnunet_ramp.training.data.preprocessed import Case, Vector
 
 _OPEN_CASES = 32
 

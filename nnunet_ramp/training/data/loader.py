@@ -11,10 +11,10 @@ from threadpoolctl import ThreadpoolController
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.ingredients.context import rounded_at_random
 from nnunet_ramp.recipe.settings import Recipe
-from nnunet_ramp.training.batch import packed
-from nnunet_ramp.training.donors import DonorPool
-from nnunet_ramp.training.patches import PatchCutter
-from nnunet_ramp.training.survey import Case, Vector
+from nnunet_ramp.training.data.batch import packed
+from nnunet_ramp.training.data.donors import DonorPool
+from nnunet_ramp.training.data.patches import PatchCutter
+from nnunet_ramp.training.data.preprocessed import Case, Vector
 
 
 class _Loader:

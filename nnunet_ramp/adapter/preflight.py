@@ -15,8 +15,8 @@ from nnunet_ramp.storage import freshness
 from nnunet_ramp.storage.cases import annotation_of
 from nnunet_ramp.storage.folders import VALIDATION, Dataset
 from nnunet_ramp.storage.intensity import check_ct_window
-from nnunet_ramp.training.situation import situation_of
-from nnunet_ramp.training.survey import Case, survey
+from nnunet_ramp.training.data.preprocessed import Case, survey
+from nnunet_ramp.training.dataset_facts import situation_of
 
 DEFAULT_TRAINER = "nnUNetTrainerRAMP"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnunet_ramp.recipe.settings import Vicinal
-from nnunet_ramp.training.survey import Case, Span, Vector
+from nnunet_ramp.training.data.preprocessed import Case, Span, Vector
 
 
 @dataclass(frozen=True)

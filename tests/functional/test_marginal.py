@@ -11,7 +11,7 @@ from nnunetv2.training.loss.dice import MemoryEfficientSoftDiceLoss
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.functional.marginal import DeepMarginalLoss, overlap_counts
 from nnunet_ramp.functional.target import Target, exclusive_target
-from nnunet_ramp.training.batch import Sample, packed, unpacked
+from nnunet_ramp.training.data.batch import Sample, packed, unpacked
 
 seeds = st.integers(0, 10_000)
 spaces = st.sampled_from([(4, 6), (2, 4, 3)])

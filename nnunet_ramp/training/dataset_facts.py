@@ -7,7 +7,7 @@ import numpy as np
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.recipe.adaptation import Situation
-from nnunet_ramp.training.survey import Case
+from nnunet_ramp.training.data.preprocessed import Case
 
 # English and Latin, and the short forms of radiotherapy and cardiology.
 _SIDE_WORDS = {"l", "r", "lt", "rt", "lv", "rv", "la", "ra", "sin", "dex", "sinister", "sinistra", "dexter", "dextra"}

@@ -1,0 +1,1 @@
+"""From preprocessed cases to the batches of a step."""
