@@ -40,7 +40,7 @@ def _execute_logged(run: Run, scores: Scores) -> None:
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Train and score the scenarios of docs/benchmarks.md.")
+    parser = argparse.ArgumentParser(description="Train and score the scenarios of docs/reference/benchmarks.md.")
     parser.add_argument("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)}; all by default")
     parser.add_argument("--methods", nargs="+", help="such as stock oracle Marginal RAMP 'RAMP vicinal=off'")
     parser.add_argument("--seeds", nargs="+", type=int)

@@ -72,7 +72,9 @@ def print_loader(settings: list[Setting]) -> None:
 
 def main() -> None:
     suffixes = ("_Marginal", "_Vicinal", "_Adversarial", "", "_MeanTeacher", "_ContourNoise")
-    parser = argparse.ArgumentParser(description="Measure the speed tables of docs/benchmarks.md, on a GPU if any.")
+    parser = argparse.ArgumentParser(
+        description="Measure the speed tables of docs/reference/benchmarks.md, on a GPU if any."
+    )
     parser.add_argument("part", choices=("steps", "loader"))
     parser.add_argument("--data", type=Path, default=os.environ.get("NNUNET_RAMP_DATA"), help="or NNUNET_RAMP_DATA")
     parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))

@@ -1,4 +1,4 @@
-"""The accuracy tables and plot of docs/benchmarks.md, from the runs that have finished.
+"""The accuracy tables and plot of docs/reference/benchmarks.md, from the runs that have finished.
 
 It takes the options of `benchmarks.accuracy`, prints Markdown, and saves accuracy.png in the work folder.
 """

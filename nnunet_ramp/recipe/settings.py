@@ -1,4 +1,4 @@
-"""The recipe: one field per ingredient, where None is off. docs/recipe.md explains each setting."""
+"""The recipe: one field per ingredient, where None is off. docs/reference/recipe.md explains each setting."""
 
 import math
 from typing import Annotated, Literal, Self
