@@ -9,7 +9,7 @@ from scipy.ndimage import distance_transform_edt
 
 from benchmarks.accuracy import parse_options
 from benchmarks.runs import SCORED, Run
-from nnunet_ramp.storage.cases import raw_cases
+from nnunet_ramp.storage.dataset.raw_dataset import raw_cases
 from nnunet_ramp.storage.folders import read_json
 
 BANDS = {

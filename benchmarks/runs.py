@@ -19,7 +19,7 @@ from nnunet_ramp import trainers
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import Recipe
-from nnunet_ramp.storage.cases import raw_cases
+from nnunet_ramp.storage.dataset.raw_dataset import raw_cases
 from nnunet_ramp.storage.folders import ROOTS, Dataset
 from nnunet_ramp.training.configure import configure
 

@@ -22,11 +22,11 @@ from PIL import Image
 from tqdm import tqdm
 
 from nnunet_ramp.conversion.convert import convert
-from nnunet_ramp.conversion.new_scans import ORIGINALS_FILE
-from nnunet_ramp.conversion.prepare import prepare
 from nnunet_ramp.errors import RampError, some_of, suggestion
+from nnunet_ramp.prediction.new_scans import ORIGINALS_FILE
+from nnunet_ramp.prediction.prepare import prepare
+from nnunet_ramp.storage.dataset.publish import check_destination
 from nnunet_ramp.storage.folders import RAW, ROOTS, Dataset, root
-from nnunet_ramp.storage.staging import check_destination
 
 
 @dataclass(frozen=True)

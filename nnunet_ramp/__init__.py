@@ -8,19 +8,19 @@ import os
 _PUBLIC = {
     "RampError": "errors",
     "annotate": "conversion.annotate",
-    "complete": "evaluation.complete",
+    "complete": "labelling.complete",
     "configure": "training.configure",
     "convert": "conversion.convert",
     "evaluate": "evaluation.evaluate",
-    "export": "storage.export",
-    "find_best": "evaluation.find_best",
-    "inspect": "report.inspect",
+    "export": "prediction.export",
+    "find_best": "selection.find_best",
+    "inspect": "report.dataset.inspect",
     "merge": "conversion.merge",
-    "prepare": "conversion.prepare",
-    "restore": "conversion.restore",
+    "prepare": "prediction.prepare",
+    "restore": "prediction.restore",
     "run_demo": "demo.run",
-    "write_fingerprint": "storage.intensity",
-    "write_report": "report.page",
+    "write_fingerprint": "storage.dataset.ct_window",
+    "write_report": "report.models.page",
 }
 
 

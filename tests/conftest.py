@@ -9,6 +9,8 @@ from hypothesis import settings
 
 from tests.support.workspace import use_workspace
 
+pytest_plugins = ["tests.support.trained_models"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -18,6 +20,13 @@ def workspace(tmp_path):
     """Empty nnU-Net folders, named by its environment variables."""
     with use_workspace(tmp_path / "nnunet") as folder:
         yield folder
+
+
+@pytest.fixture
+def user_folder(workspace, tmp_path, monkeypatch):
+    """The test works in an empty folder of the user's, with empty nnU-Net folders."""
+    (tmp_path / "user").mkdir()
+    monkeypatch.chdir(tmp_path / "user")
 
 
 @pytest.fixture(scope="session")

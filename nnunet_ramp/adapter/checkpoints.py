@@ -10,10 +10,10 @@ import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_ramp.adapter.preflight import Run
+from nnunet_ramp.atomic import replacing
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened
 from nnunet_ramp.recipe.settings import Recipe
-from nnunet_ramp.storage.atomic import replacing
 from nnunet_ramp.training.kit import Kit
 
 STATE_KEY = "ramp"

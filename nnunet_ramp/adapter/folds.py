@@ -6,10 +6,10 @@ from nnunetv2.utilities.crossval_split import generate_crossval_split
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
+from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.storage.atomic import write_json
+from nnunet_ramp.storage.dataset.splits import make_splits
 from nnunet_ramp.storage.folders import Dataset, read_json
-from nnunet_ramp.storage.splits import make_splits
 
 
 @dataclass(frozen=True, repr=False)

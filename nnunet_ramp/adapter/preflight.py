@@ -11,10 +11,10 @@ from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.recipe.adaptation import adapted
 from nnunet_ramp.recipe.overrides import BLOCK_KEY, overridden
 from nnunet_ramp.recipe.settings import Recipe
-from nnunet_ramp.storage import freshness
-from nnunet_ramp.storage.cases import annotation_of
+from nnunet_ramp.storage.dataset import freshness
+from nnunet_ramp.storage.dataset.ct_window import check_ct_window
+from nnunet_ramp.storage.dataset.raw_dataset import annotation_of
 from nnunet_ramp.storage.folders import VALIDATION, Dataset
-from nnunet_ramp.storage.intensity import check_ct_window
 from nnunet_ramp.training.data.preprocessed import Case, survey
 from nnunet_ramp.training.dataset_facts import situation_of
 

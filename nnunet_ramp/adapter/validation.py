@@ -16,9 +16,9 @@ from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to
 from torch import Tensor, distributed
 
 from nnunet_ramp.adapter.preflight import Run
+from nnunet_ramp.evaluation.nnunet_summary import write_summary
 from nnunet_ramp.evaluation.stock_cases import stock_may_score
-from nnunet_ramp.evaluation.summary import write_summary
-from nnunet_ramp.storage.cases import reference_labels
+from nnunet_ramp.storage.dataset.raw_dataset import reference_labels
 from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION
 
 _CASES_BETWEEN_BARRIERS = 20  # NCCL times out when one rank waits for long.

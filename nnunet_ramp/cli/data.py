@@ -134,7 +134,7 @@ def prepare(
     workers: Workers = None,
 ) -> None:
     """Write new scans as a folder for nnUNetv2_predict, read as the training scans were."""
-    from nnunet_ramp.conversion.prepare import prepare
+    from nnunet_ramp.prediction.prepare import prepare
 
     _tidy_up_when_stopped()
     prepared = prepare(
@@ -159,7 +159,7 @@ def restore(
     output: Output,
 ) -> None:
     """Put predicted masks back on the pixel grids of the original scans."""
-    from nnunet_ramp.conversion.restore import restore
+    from nnunet_ramp.prediction.restore import restore
 
     _tidy_up_when_stopped()
     print(f"Wrote {some_of(path.name for path in restore(scans, predictions, output))} to {output}.")
@@ -168,7 +168,7 @@ def restore(
 @commands.command()
 def fingerprint(dataset: DatasetId) -> None:
     """Widen a dataset's CT window again, after planning with --clean or on another machine."""
-    from nnunet_ramp.storage.intensity import write_fingerprint
+    from nnunet_ramp.storage.dataset.ct_window import write_fingerprint
 
     write_fingerprint(dataset)
     print(f"Next, without --clean: nnUNetv2_plan_and_preprocess -d {dataset}")

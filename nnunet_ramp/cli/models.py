@@ -57,7 +57,7 @@ def evaluate(
 ) -> None:
     """Score predictions on what is annotated."""
     from nnunet_ramp.evaluation.evaluate import evaluate
-    from nnunet_ramp.evaluation.text import evaluation_text
+    from nnunet_ramp.evaluation.score_text import evaluation_text
 
     evaluation = evaluate(
         dataset,
@@ -84,8 +84,7 @@ def find_best(
     single: Annotated[bool, typer.Option("--no-ensembles", "--disable_ensembling", help="Try no pairs.")] = False,
 ) -> None:
     """Choose the best model or ensemble, and its postprocessing."""
-    from nnunet_ramp.evaluation.find_best import find_best
-    from nnunet_ramp.evaluation.text import selection_text
+    from nnunet_ramp.selection.find_best import find_best, selection_text
 
     selection = find_best(
         dataset,
@@ -113,8 +112,7 @@ def complete(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Move a dataset with the new id aside.")] = False,
 ) -> None:
     """Make a fully labelled dataset, with the missing structures from a model."""
-    from nnunet_ramp.evaluation.complete import complete
-    from nnunet_ramp.evaluation.text import completion_text
+    from nnunet_ramp.labelling.complete import complete, completion_text
 
     completion = complete(
         dataset,
@@ -142,7 +140,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a model that stock nnU-Net installs and runs without this package."""
-    from nnunet_ramp.storage.export import export
+    from nnunet_ramp.prediction.export import export
 
     exported = export(
         dataset,

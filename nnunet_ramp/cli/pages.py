@@ -19,7 +19,7 @@ def inspect(
     case: Annotated[list[str] | None, typer.Option(help="Show this case. Repeat it for several.")] = None,
 ) -> None:
     """Show which source annotates what, problems, overlays and mixed training samples."""
-    from nnunet_ramp.report.inspect import inspect
+    from nnunet_ramp.report.dataset.inspect import inspect
 
     print(inspect(dataset, output, cases=case or ()))
 
@@ -36,7 +36,7 @@ def report(
     examples: Annotated[int, typer.Option(help="How many worst and how many best cases to show per model.")] = 3,
 ) -> None:
     """Write one offline HTML page on the dataset's trained models."""
-    from nnunet_ramp.report.page import write_report
+    from nnunet_ramp.report.models.page import write_report
 
     print(write_report(dataset, output, configuration=configuration, trainer=trainer, plans=plans, examples=examples))
 

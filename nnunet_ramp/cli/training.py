@@ -21,9 +21,9 @@ def configure(
     """Add a plans configuration with its own length and recipe."""
     import shlex
 
-    from nnunet_ramp.storage import configurations
+    from nnunet_ramp.storage.dataset.splits import has_folds
     from nnunet_ramp.storage.folders import Dataset
-    from nnunet_ramp.storage.splits import has_folds
+    from nnunet_ramp.training import configure as configurations
 
     options = [] if plans == "nnUNetPlans" else ["-p", plans]
     for added in configurations.configure(dataset, name, base, small, settings or (), plans):

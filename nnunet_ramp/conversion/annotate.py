@@ -13,24 +13,21 @@ from scipy import ndimage
 
 from nnunet_ramp.annotation.summary import ScanFacts, summarise
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord, SliceRange
-from nnunet_ramp.conversion.cases import Weak
+from nnunet_ramp.atomic import write_json
+from nnunet_ramp.conversion.case.annotation_status import Outline, weigh
+from nnunet_ramp.conversion.case.writer import digest_of
 from nnunet_ramp.conversion.convert import Conversion, with_remarks
-from nnunet_ramp.conversion.evidence import Outline, weigh
-from nnunet_ramp.conversion.existing import READER_KEY, RawDataset
-from nnunet_ramp.conversion.faults import Faults, blaming
-from nnunet_ramp.conversion.formats.files import PICTURES, read_header
-from nnunet_ramp.conversion.grid import Grid, Header
-from nnunet_ramp.conversion.orientation import Axes, orientation_code, reader_axes
 from nnunet_ramp.conversion.patients import group_numbers, patients_by_pattern, splits_within
-from nnunet_ramp.conversion.presence import Cell, read_presence, weak_labels
-from nnunet_ramp.conversion.readings import layout_of
-from nnunet_ramp.conversion.scans import scan_signature
-from nnunet_ramp.conversion.storing import digest_of
-from nnunet_ramp.errors import RampError, some_of, suggestion
-from nnunet_ramp.storage.atomic import write_json
-from nnunet_ramp.storage.cases import nnunet_reader
-from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, Dataset, root
-from nnunet_ramp.storage.intensity import (
+from nnunet_ramp.conversion.sources.file_source import Weak
+from nnunet_ramp.conversion.sources.nnunet_source import RawDataset
+from nnunet_ramp.conversion.sources.presence_table import Cell, read_presence, weak_labels
+from nnunet_ramp.errors import Faults, RampError, blaming, some_of, suggestion
+from nnunet_ramp.imaging.channels import scan_signature
+from nnunet_ramp.imaging.formats.readers import PICTURES, read_header
+from nnunet_ramp.imaging.grid import Grid, Header
+from nnunet_ramp.imaging.orientation import Axes, orientation_code, reader_axes
+from nnunet_ramp.parallel import map_cases
+from nnunet_ramp.storage.dataset.ct_window import (
     QUARTILES_KEY,
     CaseIntensity,
     ct_channels,
@@ -38,9 +35,11 @@ from nnunet_ramp.storage.intensity import (
     measure_intensity,
     quartiles,
 )
-from nnunet_ramp.storage.splits import SPLITS_FILE
-from nnunet_ramp.storage.staging import FINGERPRINT_FILE, REPLACED, time_stamp
-from nnunet_ramp.storage.workers import map_cases
+from nnunet_ramp.storage.dataset.publish import FINGERPRINT_FILE, REPLACED, time_stamp
+from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, nnunet_reader
+from nnunet_ramp.storage.dataset.splits import SPLITS_FILE
+from nnunet_ramp.storage.dataset.stored_layout import layout_of
+from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, Dataset, root
 
 
 @dataclass

@@ -11,24 +11,24 @@ from typing import Any
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.summary import summarise
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
-from nnunet_ramp.conversion.existing import READER_KEY
-from nnunet_ramp.conversion.findings import check_coverage, check_outcomes
-from nnunet_ramp.conversion.layout import Layout
-from nnunet_ramp.conversion.names import file_name
+from nnunet_ramp.atomic import write_json
+from nnunet_ramp.conversion.case.writer import Outcome, Store
+from nnunet_ramp.conversion.checks import check_coverage, check_outcomes
 from nnunet_ramp.conversion.patients import group_numbers, splits_within
-from nnunet_ramp.conversion.sources import Sources, read_sources
-from nnunet_ramp.conversion.storing import Outcome, Store
-from nnunet_ramp.conversion.survey import Survey, survey_sources
+from nnunet_ramp.conversion.sources.discovery import Survey, survey_sources
+from nnunet_ramp.conversion.sources.schema import Sources, read_sources
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.storage.atomic import write_json
+from nnunet_ramp.imaging.channels import BYTES_PER_VOXEL
+from nnunet_ramp.imaging.layout import Layout
+from nnunet_ramp.imaging.names import file_name
+from nnunet_ramp.parallel import map_cases
+from nnunet_ramp.storage.dataset.ct_window import QUARTILES_KEY, ct_channels, fingerprint, quartiles
+from nnunet_ramp.storage.dataset.publish import FINGERPRINT_FILE, check_destination, staged_dataset
+from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY
+from nnunet_ramp.storage.dataset.splits import SPLITS_FILE
 from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, root
-from nnunet_ramp.storage.intensity import QUARTILES_KEY, ct_channels, fingerprint, quartiles
-from nnunet_ramp.storage.splits import SPLITS_FILE
-from nnunet_ramp.storage.staging import FINGERPRINT_FILE, check_destination, staged_dataset
-from nnunet_ramp.storage.workers import map_cases
 
 SUMMARY_FILE = "conversion.txt"
-BYTES_PER_VOXEL = 12
 _QUICK_VOXELS = 2e9
 
 

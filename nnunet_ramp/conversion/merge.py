@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nnunet_ramp.conversion.convert import Conversion, convert_sources
-from nnunet_ramp.conversion.existing import RawDataset
-from nnunet_ramp.conversion.names import plain
-from nnunet_ramp.conversion.sources import parse_sources
+from nnunet_ramp.conversion.sources.nnunet_source import RawDataset
+from nnunet_ramp.conversion.sources.schema import parse_sources
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.imaging.names import plain
 
 
 def merge(

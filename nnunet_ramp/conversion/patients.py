@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 
 from nnunet_ramp.annotation.table import AnnotationTable
-from nnunet_ramp.conversion.patterns import expression
 from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.imaging.patterns import expression
+from nnunet_ramp.storage.dataset.splits import make_splits
 from nnunet_ramp.storage.folders import read_json
-from nnunet_ramp.storage.splits import make_splits
 
 
 def group_numbers(ties: Mapping[str, Iterable[Hashable | None]]) -> dict[str, int | None]:

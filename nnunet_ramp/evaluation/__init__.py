@@ -1,1 +1,1 @@
-"""Scores, model selection and label completion that respect what is annotated."""
+"""Scores that respect what is annotated."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nnunet_ramp.evaluation.intervals import Estimate, Observation, estimate
+from nnunet_ramp.evaluation.metrics.bootstrap import Estimate, Observation, estimate
 from nnunet_ramp.evaluation.scores import METRICS, CaseScore, Unit, common_unit
 
 PERFECT = {"dice": 1.0, "iou": 1.0, "hd95": 0.0, "asd": 0.0, "surface_dice": 1.0}

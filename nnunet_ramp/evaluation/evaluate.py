@@ -11,11 +11,11 @@ from scipy import ndimage
 from nnunet_ramp.annotation.table import CaseRecord
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.evaluation.comparison import compare_scores
-from nnunet_ramp.evaluation.distances import distances as measure_distances
-from nnunet_ramp.evaluation.distances import enclosing
-from nnunet_ramp.evaluation.files import check_output, save_evaluation
-from nnunet_ramp.evaluation.overlap import overlaps
-from nnunet_ramp.evaluation.pairs import (
+from nnunet_ramp.evaluation.metrics.overlap import overlaps
+from nnunet_ramp.evaluation.metrics.surface import distances as measure_distances
+from nnunet_ramp.evaluation.metrics.surface import enclosing
+from nnunet_ramp.evaluation.nnunet_summary import nnunet_keys
+from nnunet_ramp.evaluation.references import (
     Predictions,
     PredictionSource,
     References,
@@ -23,11 +23,11 @@ from nnunet_ramp.evaluation.pairs import (
     find_references,
     read_pair,
 )
+from nnunet_ramp.evaluation.score_files import check_output, save_evaluation
 from nnunet_ramp.evaluation.scores import CaseScore, Evaluation, Unit, group_score
-from nnunet_ramp.evaluation.summary import nnunet_keys
-from nnunet_ramp.evaluation.workers import for_each_case
+from nnunet_ramp.parallel import for_each_case
+from nnunet_ramp.storage.dataset.reader import LabelMap, LabelReader
 from nnunet_ramp.storage.folders import Dataset
-from nnunet_ramp.storage.label_maps import LabelMap, LabelReader
 
 
 def evaluate(

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from nnunet_ramp.evaluation.distances import Distances
-from nnunet_ramp.evaluation.intervals import Estimate, Observation, estimate
-from nnunet_ramp.evaluation.overlap import Overlap
+from nnunet_ramp.evaluation.metrics.bootstrap import Estimate, Observation, estimate
+from nnunet_ramp.evaluation.metrics.overlap import Overlap
+from nnunet_ramp.evaluation.metrics.surface import Distances
 
 if TYPE_CHECKING:
     from nnunet_ramp.evaluation.comparison import Comparison

@@ -8,11 +8,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from nnunet_ramp.atomic import replacing
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.report.coverage import coverage
-from nnunet_ramp.report.pictures import structure_colours
-from nnunet_ramp.report.scans import Scans
-from nnunet_ramp.storage.atomic import replacing
+from nnunet_ramp.report.overlays import structure_colours
+from nnunet_ramp.report.planes import Scans
 
 _SIGNATURE = '<meta name="generator" content="nnunet-ramp">'
 

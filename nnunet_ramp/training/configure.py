@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError, suggestion
 from nnunet_ramp.recipe.overrides import BLOCK_KEY, merged, overridden, parse_settings
 from nnunet_ramp.recipe.settings import DEFAULT
-from nnunet_ramp.storage.atomic import write_json
 from nnunet_ramp.storage.folders import Dataset, read_json
 
 # Planning erases whatever was added to a configuration with one of these names.

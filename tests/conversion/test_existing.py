@@ -11,8 +11,9 @@ from nnunet_ramp.annotation.table import SliceRange
 from nnunet_ramp.conversion.annotate import annotate
 from nnunet_ramp.conversion.merge import merge
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.storage.cases import annotation_of
-from tests.conversion.files import (
+from nnunet_ramp.storage.dataset.raw_dataset import annotation_of
+from tests.support import phantoms, stock
+from tests.support.scan_files import (
     HEART,
     LUNG,
     box,
@@ -25,7 +26,8 @@ from tests.conversion.files import (
     same,
     save,
 )
-from tests.support import phantoms, stock
+
+pytestmark = pytest.mark.usefixtures("user_folder")
 
 TUMOUR = box((4, 5), (13, 15), (15, 18))
 

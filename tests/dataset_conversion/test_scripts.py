@@ -14,7 +14,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from nnunet_ramp import inspect
-from nnunet_ramp.storage.cases import annotation_of
+from nnunet_ramp.storage.dataset.raw_dataset import annotation_of
 from nnunet_ramp.storage.folders import Dataset, read_json
 from tests.support import stock
 

@@ -9,7 +9,7 @@ from nnunet_ramp.demo.commands import Commands
 from nnunet_ramp.demo.phantom import STRUCTURES, phantom
 from nnunet_ramp.demo.run import new_run
 from nnunet_ramp.storage.folders import ROOTS
-from nnunet_ramp.storage.models import Model
+from nnunet_ramp.storage.model.trained_model import Model
 from tests.support.workspace import run_command
 
 

@@ -12,11 +12,11 @@ from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.evaluate import evaluate
-from nnunet_ramp.evaluation.summary import write_summary
-from nnunet_ramp.storage.cases import annotation_of, reference_labels
+from nnunet_ramp.evaluation.nnunet_summary import write_summary
+from nnunet_ramp.storage.dataset.raw_dataset import annotation_of, reference_labels
 from nnunet_ramp.storage.folders import Dataset
-from tests.evaluation.results import as_regions, edit_record, maps_in, plan, read, rewrite, without, write_results
 from tests.support.phantoms import ONE_EACH, STRUCTURES, edit_json, write_dataset, write_image
+from tests.support.results import as_regions, edit_record, maps_in, plan, read, rewrite, without, write_results
 from tests.support.stock import serial_pools
 from tests.support.workspace import run_command
 

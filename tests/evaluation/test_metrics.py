@@ -9,9 +9,9 @@ from nnunetv2.evaluation.evaluate_predictions import compute_tp_fp_fn_tn, region
 from scipy import ndimage, stats
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.evaluation.distances import Distances, distances
-from nnunet_ramp.evaluation.intervals import Observation, estimate
-from nnunet_ramp.evaluation.overlap import overlaps
+from nnunet_ramp.evaluation.metrics.bootstrap import Observation, estimate
+from nnunet_ramp.evaluation.metrics.overlap import overlaps
+from nnunet_ramp.evaluation.metrics.surface import Distances, distances
 
 seeds = st.integers(0, 2**32 - 1)
 shapes = st.sampled_from([(17, 23), (7, 11, 9)])

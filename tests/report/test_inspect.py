@@ -8,9 +8,9 @@ from matplotlib.colors import to_rgb
 from PIL import Image
 
 from nnunet_ramp import RampError, inspect
-from nnunet_ramp.report.mixes import draw_cases, mix
-from nnunet_ramp.report.pictures import structure_colours
-from nnunet_ramp.report.scans import Plane, Scans, fullest_plane
+from nnunet_ramp.report.dataset.mixes import draw_cases, mix
+from nnunet_ramp.report.overlays import structure_colours
+from nnunet_ramp.report.planes import Plane, Scans, fullest_plane
 from nnunet_ramp.storage.folders import Dataset
 from tests.support.phantoms import ONE_EACH, STRUCTURES, edit_json, write_dataset
 from tests.support.workspace import run_command
@@ -20,8 +20,8 @@ VOLUME = (12, 24, 24)
 
 @pytest.fixture(autouse=True)
 def _few_pictures(monkeypatch, workspace):
-    monkeypatch.setattr("nnunet_ramp.report.inspect.MIXES", 1)
-    monkeypatch.setattr("nnunet_ramp.report.inspect.OVERLAYS_PER_SOURCE", 1)
+    monkeypatch.setattr("nnunet_ramp.report.dataset.inspect.MIXES", 1)
+    monkeypatch.setattr("nnunet_ramp.report.dataset.inspect.OVERLAYS_PER_SOURCE", 1)
 
 
 def rewrite(folder, case, change, kinds=("imagesTr", "labelsTr")):
@@ -172,7 +172,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_each_fault_gives_its_own_problem_and_no_other(message, monkeypatch):
-    monkeypatch.setattr("nnunet_ramp.report.inspect.MIXES", 0)
+    monkeypatch.setattr("nnunet_ramp.report.dataset.inspect.MIXES", 0)
     FAULTS[message](write_dataset(1, ONE_EACH[:3] * 5, VOLUME))
     inspection = inspect(1, cases=["case_000"])
     (problem,) = inspection.problems

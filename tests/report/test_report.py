@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 from nnunet_ramp import RampError, write_report
-from nnunet_ramp.report.pictures import view_around
-from nnunet_ramp.report.runs import runs_of, uncertainty
-from nnunet_ramp.report.scans import Scans
+from nnunet_ramp.report.models.runs import runs_of, uncertainty
+from nnunet_ramp.report.overlays import view_around
+from nnunet_ramp.report.planes import Scans
 from nnunet_ramp.storage.folders import Dataset
-from nnunet_ramp.storage.models import Model
+from nnunet_ramp.storage.model.trained_model import Model
 from tests.support import stock
 from tests.support.phantoms import STRUCTURES, edit_json
 from tests.support.workspace import run_command

@@ -1,0 +1,1 @@
+"""One case, from its outlines to its label file."""

@@ -1,0 +1,1 @@
+"""The sources file, and the cases that each kind of source holds."""

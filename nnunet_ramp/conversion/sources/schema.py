@@ -1,0 +1,201 @@
+"""The sources file."""
+
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
+
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.conversion.sources.text_files import read_text
+from nnunet_ramp.errors import Faults, RampError, suggestion
+from nnunet_ramp.imaging.mask_values import Key
+from nnunet_ramp.imaging.names import plain
+
+MAX_STRUCTURES = 253
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _check_path(text: str) -> str:
+    if re.search(r"[\x00-\x1f]", text):
+        raise ValueError("has a backslash that TOML took for an escape. Write paths with /")
+    return text.replace("\\", "/")
+
+
+def _check_key(key: Any) -> Key:
+    if isinstance(key, bool) or not isinstance(key, int | str) or key == "":
+        raise ValueError("should be a whole number, a name, or a colour such as '#ff0000'")
+    return key.lower() if isinstance(key, str) and re.fullmatch(r"#[0-9a-fA-F]{6}", key) else key
+
+
+def _per_structure(value: Any) -> Any:
+    """One setting for all structures is stored under the empty name."""
+    return value if isinstance(value, Mapping) else {"": value}
+
+
+Meaning = Annotated[Literal["absent", "unknown"], BeforeValidator(lambda word: str(word).strip().lower())]
+PathText = Annotated[str, Field(min_length=1), AfterValidator(_check_path)]
+Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
+Keys = Annotated[tuple[Annotated[Any, AfterValidator(_check_key)], ...], BeforeValidator(_as_list)]
+Side = Annotated[int, Field(ge=8, le=8192)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class Source(_Strict):
+    images: Paths = ()
+    masks: Annotated[dict[str, Paths], BeforeValidator(_per_structure)] = {}
+    labels: PathText | None = None
+    map: dict[str, Keys] = {}
+    nnunet: PathText | None = None
+    patient: str | None = None
+    empty: Annotated[dict[str, Meaning], BeforeValidator(_per_structure)] = {}
+    spacing: tuple[PositiveFloat, PositiveFloat] | None = None
+
+    def meaning_of_empty(self, structure: str, part_missing: bool = False) -> str | None:
+        """A missing file or ROI is more often forgotten than absent, so one 'absent' for all does not cover it."""
+        for_all = self.empty.get("")
+        return self.empty.get(structure, None if part_missing and for_all == "absent" else for_all)
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if bool(self.images) == bool(self.nnunet):
+            raise ValueError("needs either `images` or `nnunet`")
+        if self.nnunet and (self.masks or self.labels):
+            raise ValueError("takes its labels from the nnU-Net dataset. Remove `masks` and `labels`")
+        if self.map and not (self.labels or self.nnunet):
+            raise ValueError("has a `map`, but no `labels` file for it to describe")
+        if self.patient and not self.nnunet:
+            raise ValueError("has `patient`, which is for nnU-Net datasets. Put {patient} into the `images` pattern")
+        if any("{structure}" not in pattern for pattern in self.masks.get("", ())):
+            raise ValueError('needs {structure} in `masks`, or a table such as masks = { heart = "{case}/heart.png" }')
+        if twice := self.masks.keys() & self.map.keys():
+            raise ValueError(f"takes '{min(twice)}' from both `masks` and `map`. Keep one")
+        if unfilled := [name for name, given in (*self.masks.items(), *self.map.items()) if not given]:
+            raise ValueError(f"gives an empty list for '{unfilled[0]}'. Fill it, or remove it")
+        return self
+
+
+class Sources(_Strict):
+    name: str
+    channels: Annotated[Names, Field(min_length=1)]
+    structures: Annotated[Names, Field(min_length=1, max_length=MAX_STRUCTURES)]
+    regions: dict[str, Names] = {}
+    """Each structure that contains others, and those."""
+    carve: Names = ()
+    """Structures that may lie mostly on another without being part of it, and are cut out of it."""
+    presence: PathText | None = None
+    size: tuple[Side, Side] | None = None
+    sources: Annotated[dict[str, Source], Field(min_length=1)]
+
+    def inside(self, structure: str) -> set[str]:
+        """All structures that are part of this one, at any depth."""
+        found: set[str] = set()
+        pending = list(self.regions.get(structure, ()))
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                pending += self.regions.get(name, ())
+        return found
+
+    def value(self, structure: str) -> int:
+        return self.structures.index(structure) + 1
+
+    def scheme(self, with_ignore: bool = False) -> LabelScheme:
+        """Outer regions come first, as nnU-Net paints a prediction's regions in this order."""
+        depth = Counter(inner for name in self.structures for inner in self.inside(name))
+        values = {
+            name: tuple(sorted(map(self.value, {name} | self.inside(name))))
+            for name in sorted(self.structures, key=depth.__getitem__)
+        }
+        return LabelScheme(values, len(self.structures) + 1 if with_ignore else None)
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        faults = []
+        for kind, names in (("structures", self.structures), ("sources", self.sources)):
+            spellings = Counter(map(plain, names))
+            faults += [f"{kind} has '{name}' twice" for name in names if spellings.pop(plain(name), 0) > 1]
+        faults += [
+            f"'{n}' cannot name a structure" for n in self.structures if plain(n) in ("", "background", "ignore")
+        ]
+        mentions: dict[str, Iterable[str]] = {
+            "regions": [name for outer, inner in self.regions.items() for name in (outer, *inner)],
+            "carve": self.carve,
+        }
+        for name, source in self.sources.items():
+            mentions[f"sources.{name}"] = [*filter(None, source.masks), *source.map, *filter(None, source.empty)]
+            if len(source.images) > 1 and len(source.images) != len(self.channels):
+                faults.append(
+                    f"sources.{name} has {len(source.images)} image patterns for {len(self.channels)} channels"
+                )
+        faults += [
+            f"{where} names '{name}', which is not in `structures`. {suggestion(name, self.structures)}"
+            for where, names in mentions.items()
+            for name in names
+            if name not in self.structures
+        ]
+        inside = {name: self.inside(name) for name in self.regions}
+        for name, own in inside.items():
+            if name in own:
+                faults.append(f"regions puts '{name}' inside itself")
+            faults += [
+                f"regions puts '{min(own & others)}' inside both '{name}' and '{other}', which must then be nested"
+                for other, others in inside.items()
+                if name < other and own & others and other not in own and name not in others
+            ]
+        if faults:
+            raise ValueError("\n".join(faults))
+        return self
+
+
+def parse_sources(content: Mapping[str, Any], origin: str) -> Sources:
+    try:
+        return Sources.model_validate(content)
+    except ValidationError as error:
+        faults = Faults(f"{origin}: {line}" for fault in error.errors() for line in _explain(fault).splitlines())
+        faults.raise_any()
+        raise
+
+
+def read_sources(path: Path) -> Sources:
+    text = read_text(path)
+    try:
+        content = tomllib.loads("\n".join(text.splitlines()))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise RampError(
+            f'{path} is not valid TOML: {error}. Put text between straight quotes ("), and write paths with /.'
+        ) from None
+    return parse_sources(content, str(path))
+
+
+def _explain(fault: Any) -> str:
+    where = ".".join(str(part) for part in fault["loc"] if part != "" and not isinstance(part, int))
+    if fault["type"] == "extra_forbidden":
+        key, nested = fault["loc"][-1], len(fault["loc"]) > 1
+        if nested and key in Sources.model_fields:
+            return f"`{key}` stands inside [{where.removesuffix(f'.{key}')}]. Move it above the first [sources] line."
+        return f"`{where}` is no setting. {suggestion(key, (Source if nested else Sources).model_fields)}"
+    if fault["type"] == "missing":
+        return f"`{where}` is missing or incomplete."
+    if fault["type"] == "value_error":
+        return f"{where} {fault['ctx']['error']}".strip()
+    return f"`{where}` is {str(fault['input'])[:60]!r}. {fault['msg'].replace('tuple', 'list')}."

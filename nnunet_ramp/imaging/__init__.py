@@ -1,0 +1,1 @@
+"""Images and masks in space, and the files that hold them."""

@@ -1,0 +1,1 @@
+"""Filling in and reviewing a dataset's missing labels."""

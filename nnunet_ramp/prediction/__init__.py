@@ -1,0 +1,1 @@
+"""From new scans and a trained model to masks."""

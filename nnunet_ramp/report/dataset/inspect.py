@@ -1,0 +1,132 @@
+"""A look at a dataset before it is planned or trained on."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nnunet_ramp.annotation.summary import summarise
+from nnunet_ramp.annotation.table import SliceRange
+from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.parallel import shown
+from nnunet_ramp.report.dataset.mixes import Mix, can_mix, draw_cases, mix
+from nnunet_ramp.report.dataset.problems import find_problems
+from nnunet_ramp.report.dataset.survey import survey
+from nnunet_ramp.report.html import check_output, write_page
+from nnunet_ramp.report.overlays import Picture, outlines, slice_picture
+from nnunet_ramp.report.planes import Plane, Scans, fullest_plane, spread
+from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, make_splits
+from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, read_json
+
+OVERLAYS_PER_SOURCE = 3
+RANGES = 8
+MIXES = 3
+
+
+@dataclass(frozen=True)
+class RangeEnds:
+    """The slices on both sides of both ends of a weak label's range."""
+
+    case: str
+    structure: str
+    first: int
+    last: int
+    """Counted from 1 in the original file, as in the presence table."""
+    indices: list[int]
+    pictures: list[Picture]
+
+    @property
+    def length(self) -> int:
+        return self.last - self.first + 1
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: Path
+    summary: str
+    problems: list[str]
+    overlays: dict[str, list[Picture]]
+    """By source."""
+    ranges: list[RangeEnds]
+    mixes: list[Mix]
+
+    def __str__(self) -> str:
+        problems = "\n".join(["To check", *(f"  - {problem}" for problem in self.problems)])
+        return f"{self.summary}\n\n{problems if self.problems else 'No problems found.'}\n\nPictures: {self.path}"
+
+
+def inspect(dataset: int | str, output: Path | str | None = None, *, cases: Sequence[str] = ()) -> Inspection:
+    """Summarise a raw dataset, look for problems, and write one offline HTML page with pictures.
+
+    Args:
+        dataset: Its id or name.
+        output: The page. By default `inspection.html` in the raw dataset's folder.
+        cases: Show these cases and all their weak-label ranges, in place of a few of each source.
+    """
+    found = Dataset.find(dataset)
+    scans = Scans(found)
+    records = scans.table.cases
+    if unknown := [case for case in cases if case not in records]:
+        raise RampError(f"{found.name} has no case {some_of(unknown)}. Its cases are {some_of(records, 4)}.")
+    path = check_output(found.raw / "inspection.html" if output is None else Path(output))
+
+    surveys = survey(scans)
+    facts = {case: own.facts for case, own in surveys.items()}
+    chosen = cases or [case for own in scans.sources.values() for case in spread(own, OVERLAYS_PER_SOURCE)]
+    overlays: dict[str, list[Picture]] = {}
+    for case in shown(chosen, "Drawing cases"):
+        overlays.setdefault(records[case].source, []).append(_overlay(scans, case))
+    ranges = [
+        (case, name, label)
+        for case in cases or records
+        for name, label in records[case].presence.items()
+        if isinstance(label, SliceRange)
+    ]
+    rng = np.random.default_rng(0)
+    draws = [draw_cases(scans, rng) for _ in range(MIXES if can_mix(scans) else 0)]
+    inspection = Inspection(
+        path=path,
+        summary=summarise(scans.table, scans.scheme.structures, _splits(scans), facts),
+        problems=find_problems(scans, surveys),
+        overlays=overlays,
+        ranges=[_ends(scans, *each) for each in shown(ranges if cases else spread(ranges, RANGES), "Drawing ranges")],
+        mixes=[mix(scans, drawn, rng) for drawn in shown([drawn for drawn in draws if drawn], "Mixing samples")],
+    )
+    write_page("inspection.html", path, scans, inspection=inspection, range_count=len(ranges))
+    return inspection
+
+
+def _splits(scans: Scans) -> list[dict[str, list[str]]]:
+    """Training reads the preprocessed folder's file, which planning copies from the raw one."""
+    folders = [scans.dataset.preprocessed] if os.environ.get(PREPROCESSED) else []
+    for folder in (*folders, scans.dataset.raw):
+        if (folder / SPLITS_FILE).is_file():
+            return list(read_json(folder / SPLITS_FILE))
+    return make_splits(scans.table)
+
+
+def _overlay(scans: Scans, case: str) -> Picture:
+    (image, grid), labels = scans.image(case), scans.labels(case)
+    annotated = scans.table.cases[case].annotated
+    plane = fullest_plane(grid, scans.mask(labels, *annotated))
+    cut = plane.cut(labels)
+    masks = outlines(scans.scheme, cut, annotated)
+    return slice_picture(case, plane, plane.cut(image), masks, ignored=scans.ignored(cut))
+
+
+def _ends(scans: Scans, case: str, structure: str, span: SliceRange) -> RangeEnds:
+    (image, grid), labels = scans.image(case), scans.labels(case)
+    window = tuple(np.percentile(image[::2, ::2, ::2], (0.5, 99.5)))
+    in_original_order = range(image.shape[span.axis])[:: -1 if span.from_end else 1]
+    first, last = sorted(in_original_order.index(index) + 1 for index in (span.start, span.stop - 1))
+    indices, pictures = [], []
+    for number in (first - 1, first, last, last + 1):
+        if 1 <= number <= len(in_original_order):
+            plane = Plane(grid, span.axis, in_original_order[number - 1])
+            masks = outlines(scans.scheme, plane.cut(labels), scans.table.cases[case].annotated)
+            caption = f"Slice {number}: {'present' if first <= number <= last else 'absent'}"
+            indices.append(plane.index)
+            pictures.append(slice_picture(caption, plane, plane.cut(image), masks, window=window))
+    return RangeEnds(case, structure, first, last, indices, pictures)

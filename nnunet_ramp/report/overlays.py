@@ -1,0 +1,121 @@
+"""Slices with outlines, as PNG. Names stay out of the pictures: the page sets them, in any script."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, colors
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.report.planes import Plane
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+_PALETTE = ("#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#f0e442", "#d55e00", "#0072b2")
+_SIDE_INCHES, _DPI = 3.6, 100
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes
+    caption: str
+
+
+def structure_colours(structures: Sequence[str]) -> dict[str, str]:
+    if len(structures) <= len(_PALETTE):
+        return dict(zip(structures, _PALETTE, strict=False))
+    # Steps of the golden ratio keep structures with neighbouring values far apart in hue.
+    return {
+        name: colors.to_hex(tuple(colors.hsv_to_rgb((place * 0.618 % 1, (0.9, 0.55)[place % 2], 0.95))))
+        for place, name in enumerate(structures)
+    }
+
+
+def outlines(
+    scheme: LabelScheme, label_slice: NDArray[Any], structures: Iterable[str] | None = None
+) -> list[tuple[str, NDArray[np.bool_]]]:
+    """Colour and mask of each structure in a slice. A region includes those inside it, and is drawn before them."""
+    colour = structure_colours(scheme.structures)
+    names = sorted(scheme.structures if structures is None else structures, key=lambda name: -len(scheme.values[name]))
+    return [(colour[name], np.isin(label_slice, scheme.values[name])) for name in names]
+
+
+def draw_slice(
+    axes: Axes,
+    image: NDArray[Any],
+    masks: Iterable[tuple[str, NDArray[Any]]] = (),
+    *,
+    aspect: float = 1,
+    dashed: NDArray[np.bool_] | None = None,
+    ignored: NDArray[np.bool_] | None = None,
+    heat: NDArray[Any] | None = None,
+    window: tuple[float, float] | None = None,
+    focus: NDArray[np.bool_] | None = None,
+) -> None:
+    """Masks may hold probabilities: the tint follows them, and the outline lies at one half."""
+    low, high = window or np.percentile(image, (0.5, 99.5))
+    axes.imshow(image, cmap="gray", vmin=low, vmax=high, aspect=aspect)
+    for colour, mask in masks:
+        if mask.any():
+            _tint(axes, colors.to_rgb(colour), 0.22 * mask, aspect)
+            _outline(axes, mask, colors=colour, linewidths=1.6)
+    if ignored is not None and ignored.any():
+        _tint(axes, (0.45, 0.3, 0.75), 0.45 * ignored, aspect)
+    if dashed is not None:
+        _outline(axes, dashed, colors="black", linewidths=1.3)
+        _outline(axes, dashed, colors="white", linewidths=1.3, linestyles="dashed")
+    if heat is not None:
+        _tint(axes, colormaps["autumn"](heat)[..., :3], 0.9 * heat.clip(0, 1), aspect)
+    (top, bottom), (left, right) = view_around(np.ones(image.shape, bool) if focus is None else focus)
+    axes.set(xlim=(left - 0.5, right - 0.5), ylim=(bottom - 0.5, top - 0.5))
+    axes.set_axis_off()
+
+
+def view_around(focus: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Start and stop of the rows and of the columns to show: all of `focus`, and enough around it to find one's way."""
+    shape = np.array(focus.shape, float)
+    places = np.argwhere(focus if focus.any() else ~focus)
+    first, last = places.min(axis=0), places.max(axis=0) + 1
+    size = shape * np.clip(1.5 * ((last - first) / shape).max(), 0.4, 1)
+    start = np.clip((first + last - size) / 2, 0, shape - size)
+    return np.column_stack([start, start + size])
+
+
+def _tint(axes: Axes, rgb: Any, opacity: NDArray[Any], aspect: float) -> None:
+    layer = np.dstack([np.broadcast_to(rgb, (*opacity.shape, 3)), opacity])
+    axes.imshow(layer, aspect=aspect, interpolation="nearest")
+
+
+def _outline(axes: Axes, mask: NDArray[Any], **style: Any) -> None:
+    if mask.max() > 0.5:
+        # The margin closes an outline that touches the edge.
+        rows, columns = (np.arange(-1, size + 1) for size in mask.shape)
+        axes.contour(columns, rows, np.pad(mask.astype(float), 1), [0.5], **style)
+
+
+def slice_picture(
+    caption: str,
+    plane: Plane,
+    image: NDArray[Any],
+    masks: Iterable[tuple[str, NDArray[Any]]] = (),
+    **layers: Any,
+) -> Picture:
+    """`image`, `masks` and the `layers` of `draw_slice` are already cut by `plane`."""
+    figure = Figure(figsize=(_SIDE_INCHES, _SIDE_INCHES), facecolor="black")
+    axes = figure.add_axes((0, 0, 1, 1))
+    draw_slice(axes, image, masks, aspect=plane.aspect, **layers)
+    style: Mapping[str, Any] = {"color": "white", "fontsize": 11, "bbox": {"color": "black", "alpha": 0.6, "pad": 2}}
+    for letter, place in zip(plane.letters, ((0.485, 0.95), (0.015, 0.485)), strict=True):
+        if letter:
+            figure.text(*place, letter, **style)
+    return Picture(png_of(figure), caption)
+
+
+def png_of(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=_DPI)
+    return buffer.getvalue()

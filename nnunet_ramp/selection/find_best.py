@@ -1,0 +1,323 @@
+"""nnU-Net's choice of configuration, ensemble and postprocessing, scored on what is annotated."""
+
+import math
+import pickle
+import shlex
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.annotation.table import AnnotationTable
+from nnunet_ramp.atomic import replacing, write_json
+from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.evaluation.metrics.bootstrap import Estimate, Observation, estimate
+from nnunet_ramp.evaluation.nnunet_summary import nnunet_keys, overlap_metrics, save_summary, summarise
+from nnunet_ramp.evaluation.references import Predictions, References, find_references
+from nnunet_ramp.evaluation.score_text import estimate_text
+from nnunet_ramp.parallel import for_each_case
+from nnunet_ramp.selection.ensembles import has_probabilities, write_ensemble
+from nnunet_ramp.selection.postprocessing import (
+    Counts,
+    Decision,
+    Step,
+    apply_steps,
+    choose_steps,
+    count_overlaps,
+    keep_largest,
+    mean_dice,
+    validated_structures,
+)
+from nnunet_ramp.storage.dataset.reader import LabelReader
+from nnunet_ramp.storage.folders import Dataset, read_json
+from nnunet_ramp.storage.model.choice import (
+    DEFAULT_TRAINER,
+    SELECTION_FOLDER,
+    matching_models,
+    parse_fold,
+    validation_digest,
+)
+from nnunet_ramp.storage.model.instructions import postprocessing_command, prediction_commands
+from nnunet_ramp.storage.model.trained_model import Fold, Model
+from nnunet_ramp.tables import aligned
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model, or an ensemble of two."""
+
+    models: tuple[Model, ...]
+    dice: Estimate
+    """The mean over structures."""
+    structures: Mapping[str, float]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(model.name for model in self.models)
+
+
+@dataclass(frozen=True)
+class Selection:
+    candidates: tuple[Candidate, ...]
+    """Best first. In a tie, a single model comes before an ensemble."""
+    folds: tuple[int, ...]
+    decisions: tuple[Decision, ...]
+    postprocessed: Candidate
+    """The best candidate after the adopted steps."""
+    folder: Path
+    """Holds `postprocessing.pkl`, `plans.json` and the `postprocessed` cross-validation predictions."""
+    commands: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def best(self) -> Candidate:
+        return self.candidates[0]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [decision.step for decision in self.decisions if decision.adopted]
+
+
+def find_best(
+    dataset: int | str,
+    configurations: Sequence[str] = (),
+    *,
+    trainers: Sequence[str] = (),
+    plans: Sequence[str] = (),
+    folds: Sequence[Fold] = (),
+    ensembles: bool = True,
+) -> Selection:
+    """Rank the trained models and their pairs by cross-validation Dice, and choose the winner's postprocessing.
+
+    Predictions stay unmasked, and each case is scored on its annotated structures. By default this takes every
+    validated model and fold, but on partial labels no stock trainer's. An earlier result stays until the new is whole.
+    """
+    found = Dataset.find(dataset)
+    dataset_json = found.dataset_json()
+    models = matching_models(found, configurations, trainers, plans)
+    models, notes = _competing(dataset_json, models, named=bool(trainers))
+    models, chosen_folds, on_folds = _validated(found, models, folds, named=bool(configurations))
+    notes += on_folds
+    predictions, references = _gather(found, models, chosen_folds)
+    reader = LabelReader(dataset_json, next(iter(references.files.values())))
+    pairs = list(combinations([m for m in models if has_probabilities(predictions[m])], 2)) if ensembles else []
+    if ensembles and len(models) > 1:
+        notes += [
+            f"{model.name} is in no ensemble, because it has no saved probabilities. For each fold, run: "
+            + model.validation_command(chosen_folds[0])
+            for model in models
+            if not has_probabilities(predictions[model])
+        ]
+
+    def candidate(members: tuple[Model, ...], counts: Counts) -> Candidate:
+        patients = {case: case if each.patient is None else each.patient for case, each in references.records.items()}
+        dice = estimate(
+            Observation(overlap.dice, case, patients[case], name)
+            for case, scored in counts.items()
+            for name, overlap in scored.items()
+        )
+        return Candidate(members, dice, mean_dice(counts, reader.scheme.structures))
+
+    folder = found.results / SELECTION_FOLDER
+    scratch = folder.with_name(f".unfinished-{uuid.uuid4().hex[:8]}-{folder.name}")
+    try:
+        scratch.mkdir()
+        files: dict[tuple[Model, ...], Mapping[str, Path]] = {(model,): predictions[model] for model in models}
+        counts = {key: count_overlaps(reader, each, references, (), "Scoring") for key, each in files.items()}
+        validated = validated_structures(counts[(models[0],)])
+        if not validated:
+            raise RampError("No validation case holds an annotated structure, so there is nothing to choose by.")
+        for number, pair in enumerate(pairs):
+            members = {model: predictions[model] for model in pair}
+            files[pair] = write_ensemble(members, reader, scratch / "ensembles" / str(number))
+            counts[pair] = count_overlaps(reader, files[pair], references, (), "Scoring")
+        ranked = sorted((candidate(*item) for item in counts.items()), key=lambda each: -each.dice.mean)
+        best = ranked[0].models
+        decisions = choose_steps(reader, files[best], references, counts[best], dataset_json)
+        steps = [decision.step for decision in decisions if decision.adopted]
+        final = _write_postprocessed(reader, files[best], steps, scratch / "postprocessed")
+        final_counts = count_overlaps(reader, final, references, (), "Scoring")
+        measured = {case: {name: overlap_metrics(o) for name, o in each.items()} for case, each in final_counts.items()}
+        final = {case: folder / path.relative_to(scratch) for case, path in final.items()}
+        summary = summarise(measured, final, references.files, nnunet_keys(dataset_json))
+        save_summary(summary, scratch / "postprocessed" / "summary.json")
+        if unseen := [name for name in reader.scheme.structures if name not in validated]:
+            notes.append(f"No validation case holds {some_of(unseen, 30)}. Nothing here shows that a model finds it.")
+        commands = prediction_commands(found.name, best, chosen_folds)
+        paths = (shlex.quote(str(folder.absolute() / name)) for name in ("postprocessing.pkl", "plans.json"))
+        commands.append(postprocessing_command(*paths))
+        postprocessed = candidate(best, final_counts)
+        selection = Selection(
+            tuple(ranked), tuple(chosen_folds), tuple(decisions), postprocessed, folder, tuple(commands), tuple(notes)
+        )
+        _write_choice(selection, scratch)
+        if pairs:
+            shutil.rmtree(scratch / "ensembles")
+        if folder.exists():
+            shutil.rmtree(folder)
+        scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    _write_instructions(found, selection, models, ensembles)
+    return selection
+
+
+def _competing(dataset_json: Mapping[str, Any], models: list[Model], named: bool) -> tuple[list[Model], list[str]]:
+    """A stock model can learn to draw only each source's own structure, and would win, as no score shows that."""
+    table, scheme = AnnotationTable.from_dataset_json(dataset_json), LabelScheme.from_dataset_json(dataset_json)
+    partial = table and any(set(each.annotated) != set(scheme.structures) for each in table.cases.values())
+    misled = [model for model in models if partial and not model.heeded_table]
+    reason = "has learnt that unannotated structures are background, which these scores cannot show"
+    if named:
+        return models, [f"{model.name} {reason}." for model in misled]
+    if misled == models:
+        raise RampError(
+            f"{some_of(model.name for model in misled)} {reason}. "
+            f"Train with -tr {DEFAULT_TRAINER}, or name its trainer with -tr to rank it all the same."
+        )
+    notes = [f"{model.name} is left out: it {reason}." for model in misled]
+    return [model for model in models if model not in misled], notes
+
+
+def _validated(
+    dataset: Dataset, models: Sequence[Model], folds: Sequence[Fold], named: bool
+) -> tuple[list[Model], list[int], list[str]]:
+    """The models to compare, the folds that they all have, and what the user should know about both."""
+    if "all" in folds:
+        raise RampError(
+            "Fold 'all' is validated on its own training cases, so it cannot rank models. Name numbered folds."
+        )
+    unfinished = [model for model in models if not model.validated_folds()]
+    if unfinished and (named or len(unfinished) == len(models)):
+        raise RampError(
+            f"No numbered fold of {some_of(model.name for model in unfinished)} has a finished validation. "
+            "Train fold 0 or more, with --npz for ensembles."
+        )
+    notes = [f"{model.name} is left out: no numbered fold has a finished validation." for model in unfinished]
+    models = [model for model in models if model not in unfinished]
+    chosen = sorted({int(parse_fold(fold)) for fold in folds} or {f for m in models for f in m.validated_folds()})
+    if any(set(chosen) - set(model.validated_folds()) for model in models):
+        listing = "\n".join(f"  {model.name}: {' '.join(map(str, model.validated_folds()))}" for model in models)
+        raise RampError(
+            f"Models are compared on the same folds, here {' '.join(map(str, chosen))}, but these are finished:\n"
+            f"{listing}\nTrain the others, name fewer folds with -f, or name fewer models with -c and -tr."
+        )
+    for model in models:
+        model.check_trained_on(dataset, chosen)
+        for first in model.stages()[:-1]:
+            # Its input would come from a model that trained on the validation cases, and it could not predict either.
+            if lacking := [fold for fold in chosen if fold not in first.validated_folds()]:
+                raise RampError(
+                    f"The first stage {first.name} has not validated fold {some_of(lacking)}, so the scores of its "
+                    "cascade are no cross-validation. Train the same numbered folds of both stages, in order."
+                )
+    splits = dataset.preprocessed / "splits_final.json"
+    if splits.is_file() and len(chosen) < (total := len(read_json(splits))):
+        notes.append(f"The choice rests on {len(chosen)} of {total} folds.")
+    return models, chosen, notes
+
+
+def _gather(
+    dataset: Dataset, models: Sequence[Model], folds: Sequence[int]
+) -> tuple[dict[Model, dict[str, Path]], References]:
+    gathered = {model: model.cross_validation_predictions(folds) for model in models}
+    everything = {case: path for found in gathered.values() for case, path in found.items()}
+    references = find_references(dataset, Predictions(everything, from_validation=True), None, None, True)
+    # A stock trainer also validates the cases that ours leave out.
+    cases = [case for case, record in references.records.items() if record.can_validate]
+    if not cases:
+        raise RampError("These folds validated no annotated case, so there is nothing to choose by.")
+    for model, found in gathered.items():
+        if lacking := [case for case in cases if case not in found]:
+            raise RampError(
+                f"{model.name} did not validate {some_of(lacking)}, and another model did, so they come from "
+                "different splits. Train them on one splits_final.json, or name fewer models with -c and -tr."
+            )
+    return (
+        {model: {case: found[case] for case in cases} for model, found in gathered.items()},
+        References(
+            {case: references.files[case] for case in cases}, {case: references.records[case] for case in cases}
+        ),
+    )
+
+
+def _write_postprocessed(
+    reader: LabelReader, predictions: Mapping[str, Path], steps: Sequence[Step], folder: Path
+) -> dict[str, Path]:
+    folder.mkdir()
+
+    def write(case: str) -> Path:
+        prediction, path = reader.prediction(predictions[case]), folder / predictions[case].name
+        reader.nnunet.write_seg(apply_steps(steps, prediction.values), str(path), prediction.properties)
+        return path
+
+    return for_each_case(write, predictions, "Postprocessing")
+
+
+def _write_choice(selection: Selection, folder: Path) -> None:
+    models, steps = selection.best.models, selection.steps
+    for name in ("plans.json", "dataset.json"):
+        shutil.copyfile(models[0].folder / name, folder / name)
+    content = ([keep_largest] * len(steps), [step.arguments for step in steps])
+    (folder / "postprocessing.pkl").write_bytes(pickle.dumps(content, protocol=4))
+
+    def scores(each: Candidate) -> dict[str, Any]:
+        structures = {name: None if math.isnan(dice) else dice for name, dice in each.structures.items()}
+        return {"models": [model.name for model in each.models], "dice": each.dice.mean, "structures": structures}
+
+    choice = {
+        "models": [model.name for model in models],
+        "folds": selection.folds,
+        "validation": validation_digest(models, selection.folds),
+        "steps": [step.arguments for step in steps],
+        "decisions": [{"step": d.step.name, "adopted": d.adopted, "reason": d.reason} for d in selection.decisions],
+        "postprocessed": scores(selection.postprocessed),
+        "candidates": [scores(each) for each in selection.candidates],
+        "notes": selection.notes,
+    }
+    write_json(folder / "choice.json", choice)
+
+
+def _write_instructions(dataset: Dataset, selection: Selection, models: Sequence[Model], ensembles: bool) -> None:
+    """The two files that stock writes, in its layout, for scripts that read them."""
+
+    def identifier(each: Candidate) -> str:
+        names = [model.name for model in each.models]
+        return names[0] if len(names) == 1 else "___".join(["ensemble", *names, "_".join(map(str, selection.folds))])
+
+    def parts(model: Model, plans_key: str) -> dict[str, str]:
+        return {"configuration": model.configuration, "trainer": model.trainer, plans_key: model.plans_name}
+
+    information = {
+        "folds": selection.folds,
+        "dataset_name_or_id": dataset.name,
+        "considered_models": [parts(model, "plans") for model in models],
+        "ensembling_allowed": ensembles,
+        "all_results": {identifier(each): each.dice.mean for each in selection.candidates},
+        "best_model_or_ensemble": {
+            "result_on_crossval_pre_pp": selection.best.dice.mean,
+            "result_on_crossval_post_pp": selection.postprocessed.dice.mean,
+            "postprocessing_file": str(selection.folder.absolute() / "postprocessing.pkl"),
+            "some_plans_file": str(selection.folder.absolute() / "plans.json"),
+            "selected_model_or_models": [parts(model, "plans_identifier") for model in selection.best.models],
+        },
+    }
+    write_json(dataset.results / "inference_information.json", information)
+    with replacing(dataset.results / "inference_instructions.txt") as scratch:
+        scratch.write_text("".join(f"{command}\n" for command in selection.commands), encoding="utf-8")
+
+
+def selection_text(selection: Selection) -> str:
+    rows = [["Model", "Dice", "Cases"]]
+    rows += [[each.name, estimate_text(each.dice, 4), str(each.dice.cases)] for each in selection.candidates]
+    lines = [f"Cross-validation over folds {' '.join(map(str, selection.folds))}, on annotated structures:", ""]
+    lines += [aligned(rows), "", f"Best: {selection.best.name}", "", "Keeping only the largest component of"]
+    for decision in selection.decisions:
+        lines.append(f"  {decision.step.name}: {'adopted' if decision.adopted else 'not adopted'} ({decision.reason})")
+    lines.append(f"Dice after postprocessing: {estimate_text(selection.postprocessed.dice, 4)}")
+    lines.append("These cases made the choice, so expect somewhat less on new ones.")
+    return "\n".join([*lines, *selection.notes, "", "Predict with:", *(f"  {each}" for each in selection.commands)])

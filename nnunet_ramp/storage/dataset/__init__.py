@@ -1,0 +1,1 @@
+"""Reading and publishing nnU-Net datasets."""

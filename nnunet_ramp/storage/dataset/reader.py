@@ -1,0 +1,91 @@
+"""Label files, read as nnU-Net reads them and checked against the dataset's labels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.storage.dataset.raw_dataset import nnunet_reader
+
+Labels = NDArray[np.integer[Any]]
+_REMEDY = "Give label maps that are numbered as in dataset.json; 'nnunet-ramp convert' makes them from other kinds."
+
+
+@dataclass(frozen=True)
+class LabelMap:
+    values: Labels
+    """Three axes; a 2D image is one slice."""
+    properties: dict[str, Any]
+    """What nnU-Net's reader needs to write another map at the same place."""
+    spacing: tuple[float, ...] | None
+    """Millimetres along the three axes, where the file states them."""
+
+    def lies_on(self, other: "LabelMap") -> bool:
+        """Whether the headers put both maps' corners within half a voxel of each other. True without headers."""
+        here, there = self._corners(), other._corners()
+        if here is None or there is None or self.spacing is None:
+            return True
+        return bool(np.linalg.norm(here - there, axis=1).max() < min(self.spacing) / 2)
+
+    def _corners(self) -> NDArray[np.float64] | None:
+        if (header := self.properties.get("sitk_stuff")) is not None:
+            origin = np.array(header["origin"])
+            steps = np.reshape(header["direction"], (origin.size, -1)) * header["spacing"]
+        elif (header := self.properties.get("nibabel_stuff")) is not None:
+            affine = header.get("reoriented_affine", header["original_affine"])
+            origin, steps = affine[:3, 3], affine[:3, :3]
+        else:
+            return None
+        return np.vstack([origin, origin + (steps * self.values.shape[::-1][: origin.size]).T])
+
+
+def label_files(folder: Path, ending: str) -> dict[str, Path]:
+    """A folder's label maps, by case."""
+    if not folder.is_dir():
+        raise RampError(f"There is no folder {folder}.")
+    found = (path for path in sorted(folder.iterdir()) if path.name.lower().endswith(ending.lower()))
+    return {path.name[: -len(ending)]: path for path in found if not path.name.startswith(".")}
+
+
+class LabelReader:
+    def __init__(self, dataset_json: Mapping[str, Any], example: Path) -> None:
+        self.scheme = LabelScheme.from_dataset_json(dataset_json)
+        try:
+            self.nnunet = nnunet_reader(dataset_json, example)
+        except RuntimeError:
+            raise RampError(f"None of nnU-Net's readers can read {example}. Restore the file.") from None
+        self._declared = sorted({0, *(value for members in self.scheme.values.values() for value in members)})
+
+    def reference(self, path: Path) -> LabelMap:
+        ignore = [] if self.scheme.ignore is None else [self.scheme.ignore]
+        return self._read(path, self._declared + ignore)
+
+    def prediction(self, path: Path) -> LabelMap:
+        return self._read(path, self._declared)
+
+    def _read(self, path: Path, allowed: list[int]) -> LabelMap:
+        try:
+            stored, properties = self.nnunet.read_seg(str(path))
+        except Exception as error:  # Each of nnU-Net's readers fails in its own library's way.
+            raise RampError(f"Cannot read {path} as a label map: {str(error).strip()}") from None
+        if not all(np.array_equal(stored[0], channel) for channel in stored[1:]):
+            raise RampError(f"{path} holds colours or several volumes. Expected one label value per voxel. {_REMEDY}")
+        with np.errstate(invalid="ignore"):
+            values = stored[0].astype(np.min_scalar_type(max(allowed)))
+        declared = np.isin(np.arange(int(values.max()) + 1), allowed)
+        if not (np.array_equal(values, stored[0]) and (declared.all() or declared[values].all())):
+            strange = (f"{value:g}" for value in np.setdiff1d(stored[0], allowed))
+            raise RampError(
+                f"{path} holds the values {some_of(strange)}, and the dataset's labels are {some_of(allowed, 30)}. "
+                + _REMEDY
+            )
+        # nnU-Net invents a spacing of 1 for PNG, and for TIFF without a JSON file beside it.
+        has_header = "sitk_stuff" in properties or "nibabel_stuff" in properties
+        has_sidecar = type(self.nnunet).__name__ == "Tiff3DIO" and path.with_suffix(".json").is_file()
+        spacing = tuple(map(float, properties["spacing"])) if has_header or has_sidecar else None
+        return LabelMap(values, properties, spacing)

@@ -1,0 +1,1 @@
+"""Trained models in nnU-Net's results folder."""
