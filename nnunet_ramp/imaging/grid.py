@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_ramp.errors import RampError
+
+if TYPE_CHECKING:
+    from nnunet_ramp.imaging.slices import Slices
 
 MAX_VOXELS = 2**31
 MAX_PIXELS = 80_000_000
@@ -99,6 +102,16 @@ class Header:
     """DICOM's frame of reference."""
     slice_order: tuple[int, ...] | None = None
     """The slices by DICOM's InstanceNumber; empty where that gives no order. None is the array's own order."""
+    series: str | None = None
+    """DICOM's SeriesInstanceUID. It is never stored."""
+    slices: "Slices | None" = None
+    """The slices of a DICOM image as they were acquired, for which `grid` stands."""
+    modality: str | None = None
+    """DICOM's code, such as CT, MR or PT."""
+    units: str | None = None
+    """HU or SUV, where the file says that its values are."""
+    notes: tuple[str, ...] = ()
+    """What is done to the image as it is read, as phrases for a summary."""
 
 
 @dataclass(frozen=True, eq=False)
