@@ -1,0 +1,1 @@
+"""One model run on one image, as nnU-Net runs it, without ever holding the outputs of the whole image."""

@@ -1,0 +1,1 @@
+"""Which predictions need a look, and why."""
