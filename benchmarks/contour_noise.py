@@ -9,7 +9,7 @@ from scipy.ndimage import distance_transform_edt
 
 from benchmarks.accuracy import parse_options
 from benchmarks.runs import SCORED, Run
-from nnunet_ramp.storage.dataset.raw_dataset import raw_cases
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import read_json
 
 BANDS = {
@@ -34,7 +34,7 @@ def main() -> None:
     (folder,) = run.folder.glob(f"nnUNet_raw/Dataset{SCORED['test']:03d}_*")
     dataset_json = read_json(folder / "dataset.json")
     means = []
-    for files in raw_cases(folder, dataset_json).values():
+    for files in OpenDataset(folder).files.values():
         image, labels, _ = configuration.preprocessor_class(verbose=False).run_case(
             list(map(str, files.images)), str(files.label), plans, configuration, dataset_json
         )

@@ -19,7 +19,7 @@ from nnunet_ramp import trainers
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import Recipe
-from nnunet_ramp.storage.dataset.raw_dataset import raw_cases
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import ROOTS, Dataset
 from nnunet_ramp.training.configure import configure
 
@@ -123,7 +123,7 @@ class Run:
 
     def _score(self, model: Path, split: str, device: torch.device) -> dict[str, Any]:
         scored = Dataset.find(SCORED[split])
-        cases = raw_cases(scored.raw, scored.dataset_json())
+        cases = OpenDataset.find(scored).files
         output = self.work / f"{self.name}-{split}"
         predictor = nnUNetPredictor(device=device, allow_tqdm=False)
         predictor.initialize_from_trained_model_folder(str(model), ["all"])

@@ -27,6 +27,6 @@ def _cell(value: object) -> object:
     return value
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
+def aligned(rows: Sequence[Sequence[str]], gap: int = 2) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join((" " * gap).join(map(str.ljust, row, widths)).rstrip() for row in rows)

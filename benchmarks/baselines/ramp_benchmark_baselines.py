@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
+
 
 class nnUNetTrainerBenchmarkStock(nnUNetTrainer):
     def initialize(self) -> None:
@@ -20,8 +22,8 @@ class nnUNetTrainerBenchmarkStock(nnUNetTrainer):
 
     def do_split(self) -> tuple[list[str], ...]:
         """Nobody would give stock nnU-Net the cases that have no labels at all."""
-        cases = self.dataset_json["ramp"]["cases"]
-        return tuple([case for case in part if cases[case]["annotated"]] for part in super().do_split())
+        cases = OpenDataset.find(self.plans_manager.dataset_name).table.cases
+        return tuple([case for case in part if cases[case].annotated] for part in super().do_split())
 
 
 class nnUNetTrainerBenchmarkOracle(nnUNetTrainerBenchmarkStock):

@@ -13,7 +13,7 @@ from nnunet_ramp.recipe.overrides import BLOCK_KEY, overridden
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage.dataset import freshness
 from nnunet_ramp.storage.dataset.ct_window import check_ct_window
-from nnunet_ramp.storage.dataset.raw_dataset import annotation_of
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import VALIDATION, Dataset
 from nnunet_ramp.training.data.preprocessed import Case, survey
 from nnunet_ramp.training.dataset_facts import situation_of
@@ -41,7 +41,7 @@ def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration
     recipe = overridden(base, block, fixed_for=None if trainer == DEFAULT_TRAINER else trainer, free=free)
     dataset = Dataset(plans.dataset_name)
     freshness.check_description(dataset, plans.plans_name)
-    table = annotation_of(dataset)
+    table = OpenDataset.find(dataset).table
     freshness.check_cases(dataset, table, plans, configuration)
     check_ct_window(dataset, plans.plans)
     scheme = LabelScheme.from_dataset_json(dataset.dataset_json())

@@ -18,7 +18,7 @@ from torch import Tensor, distributed
 from nnunet_ramp.adapter.preflight import Run
 from nnunet_ramp.evaluation.nnunet_summary import write_summary
 from nnunet_ramp.evaluation.stock_cases import stock_may_score
-from nnunet_ramp.storage.dataset.raw_dataset import reference_labels
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION
 
 _CASES_BETWEEN_BARRIERS = 20  # NCCL times out when one rank waits for long.
@@ -41,7 +41,7 @@ def validate(trainer: Any, network: torch.nn.Module, run: Run, save_probabilitie
         return None
     ending = trainer.dataset_json["file_ending"]
     predictions = {case: path.with_name(case + ending) for case, path in outputs.items()}
-    references = reference_labels(run.dataset)
+    references = OpenDataset.find(run.dataset).label_files
     return write_summary(predictions, references, run.table, trainer.dataset_json, folder / VALIDATION / "summary.json")
 
 

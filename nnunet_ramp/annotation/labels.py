@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nnunet_ramp.annotation.hierarchy import Hierarchy
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,21 @@ class LabelScheme:
     def has_regions(self) -> bool:
         return any(len(members) > 1 for members in self.values.values())
 
-    @property
+    @cached_property
+    def hierarchy(self) -> Hierarchy:
+        return Hierarchy.of_values(self.values)
+
+    @cached_property
     def own_values(self) -> dict[str, set[int]]:
         """The values that show each structure to be outlined. A tumour alone does not show that the liver was."""
-        regions = {name: set(members) for name, members in self.values.items()}
         return {
-            name: members.difference(*(inner for inner in regions.values() if inner < members)) or members
-            for name, members in regions.items()
+            name: set(members).difference(*(self.values[part] for part in self.hierarchy.inside(name))) or set(members)
+            for name, members in self.values.items()
         }
+
+    def outlined_by(self, values: Collection[int]) -> tuple[str, ...]:
+        """The structures that a label map with these values shows to be outlined."""
+        return tuple(name for name, members in self.own_values.items() if members.intersection(values))
 
     def membership(self) -> NDArray[np.bool_]:
         """`[value, structure]`: whether the label value, counted from 0 for background, is part of the structure."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from textwrap import indent
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from nnunet_ramp.annotation.table import AnnotationTable, CaseRecord
 from nnunet_ramp.errors import some_of
+from nnunet_ramp.tables import aligned
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,7 @@ def summarise(
     scans: Mapping[str, ScanFacts],
 ) -> str:
     """Plain text. `scans` maps case names to their facts, and may be empty."""
-    sources: dict[str, list[str]] = {}
-    for case, record in table.cases.items():
-        sources.setdefault(record.source, []).append(case)
+    sources = table.sources
     parts = [_annotation(table, structures, sources), _folds(table, structures, splits)]
     if scans:
         parts.append(_scans({source: [scans[c] for c in cases if c in scans] for source, cases in sources.items()}))
@@ -125,6 +125,4 @@ def _median(rows: Sequence[Sequence[float]], separator: str, style: str) -> str:
 
 
 def _layout(title: str, rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    return "\n".join([title, *(f"  {line}".rstrip() for line in lines)])
+    return f"{title}\n{indent(aligned(rows, gap=3), '  ')}"

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -12,7 +12,12 @@ from nnunet_ramp.errors import RampError, suggestion
 
 TABLE_KEY = "ramp"
 MODEL_KEY = "ramp_model"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 keys the records by case name. Format 2 names no case, since nnU-Net copies `dataset.json` into models."""
+_MODEL_FORMAT = 1
+CASE_LISTS = ("dataset", "training", "test")
+"""The other keys of `dataset.json` that can list cases: nnU-Net's own, and the Decathlon's."""
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class _Frozen(BaseModel):
@@ -69,6 +74,17 @@ class CaseRecord(_Frozen):
     def can_validate(self) -> bool:
         return any(name not in self.model_labelled for name in self.outlined)
 
+    def patient_key(self, case: str) -> int | str:
+        """Equal for the cases of one patient. `case` is this record's."""
+        return case if self.patient is None else self.patient
+
+    def contradictions(self, scheme: LabelScheme, values: set[int]) -> tuple[list[str], list[str]]:
+        """Of a label map with these values: the structures that it shows unlisted, and the marked ones it lacks."""
+        explained = {value for name in self.annotated for value in scheme.values[name]}
+        erased = [name for name in self.marked if values.isdisjoint(scheme.values[name])]
+        unlisted = scheme.outlined_by(values - explained)
+        return list(unlisted), erased
+
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         absent = [name for name, label in self.presence.items() if label is False]
@@ -100,21 +116,16 @@ class AnnotationTable(_Frozen):
     reading: Reading = Reading()
 
     @classmethod
-    def from_dataset_json(cls, dataset_json: Mapping[str, Any]) -> Self | None:
-        """The dataset's table, checked against its labels, or None if it has none."""
-        stored = dataset_json.get(TABLE_KEY)
-        if stored is None:
+    def from_dataset_json(
+        cls, dataset_json: Mapping[str, Any], listings: Iterable[Collection[str]] = ()
+    ) -> Self | None:
+        """The dataset's table, checked against its labels, or None if it has none.
+
+        One of `listings` must hold the names of its cases, unless the table names them itself.
+        """
+        if (stored := _stored(dataset_json)) is None:
             return None
-        if isinstance(stored, Mapping) and stored.get("format", FORMAT) != FORMAT:
-            raise RampError(
-                f"The annotation table has format {stored['format']!r}, and this version reads format {FORMAT}. "
-                "Upgrade nnunet-ramp."
-            )
-        try:
-            table = cls.model_validate(stored)
-        except ValidationError as error:
-            faults = "\n".join(f"  {'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:8])
-            raise RampError(f"The annotation table in dataset.json is not valid:\n{faults}") from None
+        table = _validated(cls, _named(stored, listings) if stored.get("format") == FORMAT else stored)
         structures = LabelScheme.from_dataset_json(dataset_json).structures
         for case, record in table.cases.items():
             for name in (*record.annotated, *record.presence):
@@ -125,21 +136,87 @@ class AnnotationTable(_Frozen):
                     )
         return table
 
+    def patient_of(self, case: str) -> int | str:
+        """Equal for the cases of one patient."""
+        return self.cases[case].patient_key(case)
+
+    @property
+    def sources(self) -> dict[str, list[str]]:
+        """The cases of each source."""
+        sources: dict[str, list[str]] = {}
+        for case, record in self.cases.items():
+            sources.setdefault(record.source, []).append(case)
+        return sources
+
     def to_json(self) -> dict[str, Any]:
+        """In format 1, with the case names."""
         return {"format": self.format, **self.model_dump(mode="json", exclude_defaults=True)}
 
+    def nameless(self) -> dict[str, Any]:
+        """In format 2: the records in the order of their sorted names, and one hash of all the names together."""
+        named, names = self.to_json(), sorted(self.cases)
+        cases = [named["cases"][name] for name in names]
+        return named | {"format": FORMAT, "cases": cases, "names": _hash(names), "identity": self.identity()}
+
     def identity(self) -> str:
-        """A hash that differs between any two tables that differ."""
-        return hashlib.sha256(json.dumps(self.to_json(), sort_keys=True).encode()).hexdigest()
+        """A hash that differs between any two tables that differ, whichever format they are stored in."""
+        return _hash(self.to_json())
+
+
+def identity_in(dataset_json: Mapping[str, Any]) -> str | None:
+    """The identity of the table that a dataset's or a model's `dataset.json` stands for."""
+    if (stored := _stored(dataset_json)) is None:
+        return dataset_json.get(MODEL_KEY, {}).get("table")
+    return stored.get("identity") or _validated(AnnotationTable, stored).identity()
+
+
+def reading_in(dataset_json: Mapping[str, Any]) -> Reading:
+    """How the scans were read, from a dataset's or a model's `dataset.json`."""
+    return _validated(Reading, (_stored(dataset_json) or dataset_json.get(MODEL_KEY, {})).get("reading", {}))
 
 
 def without_case_names(dataset_json: Mapping[str, Any]) -> dict[str, Any]:
-    """`dataset.json` as a model carries it. nnU-Net copies that into checkpoints and every prediction folder."""
-    # Besides the table, nnU-Net's `dataset` key and the Decathlon's `training` and `test` list cases.
-    public = {
-        key: value for key, value in dataset_json.items() if key not in (TABLE_KEY, "dataset", "training", "test")
-    }
-    if (table := AnnotationTable.from_dataset_json(dataset_json)) is not None:
-        reading = table.reading.model_dump(mode="json")
-        public[MODEL_KEY] = {"format": FORMAT, "table": table.identity(), "reading": reading}
+    """`dataset.json` as our models carry it. nnU-Net copies that into checkpoints and every prediction folder."""
+    public = {key: value for key, value in dataset_json.items() if key not in (TABLE_KEY, *CASE_LISTS)}
+    if _stored(dataset_json) is not None:
+        reading = reading_in(dataset_json).model_dump(mode="json")
+        public[MODEL_KEY] = {"format": _MODEL_FORMAT, "table": identity_in(dataset_json), "reading": reading}
     return public
+
+
+def _stored(dataset_json: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    stored = dataset_json.get(TABLE_KEY)
+    if not isinstance(stored, Mapping | None):
+        raise RampError(f"The annotation table in dataset.json is not valid: '{TABLE_KEY}' holds no table.")
+    if stored is not None and stored.get("format", 1) not in (1, FORMAT):
+        raise RampError(
+            f"The annotation table has format {stored['format']!r}, and this version reads formats 1 and {FORMAT}. "
+            "Upgrade nnunet-ramp."
+        )
+    return stored
+
+
+def _named(stored: Mapping[str, Any], listings: Iterable[Collection[str]]) -> dict[str, Any]:
+    names = next((names for names in map(sorted, listings) if _hash(names) == stored.get("names")), None)
+    if names is None or len(names) != len(stored.get("cases", ())):
+        raise RampError(
+            "The annotation table in dataset.json is for other cases than the dataset's folder holds. "
+            "Copy the whole folder again, or convert and preprocess the dataset again."
+        )
+    rest = {key: value for key, value in stored.items() if key not in ("names", "identity")}
+    return rest | {"format": 1, "cases": dict(zip(names, stored["cases"], strict=True))}
+
+
+def _validated(model: type[_Model], stored: Mapping[str, Any]) -> _Model:
+    try:
+        return model.model_validate(stored)
+    except ValidationError as error:
+        faults = "\n".join(f"  {'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:8])
+        raise RampError(
+            f"The annotation table in dataset.json is not valid:\n{faults}\n"
+            "If a newer version wrote it, upgrade nnunet-ramp."
+        ) from None
+
+
+def _hash(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -44,7 +44,6 @@ def convert(
     """Make an nnU-Net dataset from the files that a sources file names."""
     from nnunet_ramp.conversion.convert import convert
 
-    _tidy_up_when_stopped()
     _report(convert(sources, dataset, overwrite=overwrite, dry_run=dry_run, workers=workers), dry_run)
 
 
@@ -71,7 +70,6 @@ def merge(
         if not outer:
             raise RampError(f"--region is '{inner}'. Write OUTER=INNER, such as liver=tumour.")
         regions.setdefault(outer, []).append(inner)
-    _tidy_up_when_stopped()
     merged = merge(
         datasets,
         dataset,

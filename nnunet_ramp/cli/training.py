@@ -21,12 +21,12 @@ def configure(
     """Add a plans configuration with its own length and recipe."""
     import shlex
 
-    from nnunet_ramp.storage.dataset.splits import has_folds
-    from nnunet_ramp.storage.folders import Dataset
+    from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
     from nnunet_ramp.training import configure as configurations
 
     options = [] if plans == "nnUNetPlans" else ["-p", plans]
     for added in configurations.configure(dataset, name, base, small, settings or (), plans):
-        fold = "0" if has_folds(Dataset.find(dataset)) else "all"
+        opened = OpenDataset.find(dataset)
+        fold = "all" if opened.stored_table and not opened.splits else "0"  # Without a table, nnU-Net makes folds.
         command = shlex.join(["nnUNetv2_train", dataset, added, fold, "-tr", "nnUNetTrainerRAMP", *options])
         print(f"Added {added}. Train it with: {command}")

@@ -1,25 +1,19 @@
 """An annotation table for an existing nnU-Net dataset, whose images and labels stay as they are."""
 
-import hashlib
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy import ndimage
 
 from nnunet_ramp.annotation.summary import ScanFacts, summarise
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord, SliceRange
-from nnunet_ramp.atomic import write_json
 from nnunet_ramp.conversion.case.annotation_status import Outline, weigh
-from nnunet_ramp.conversion.case.writer import digest_of
 from nnunet_ramp.conversion.convert import Conversion, with_remarks
-from nnunet_ramp.conversion.patients import group_numbers, patients_by_pattern, splits_within
+from nnunet_ramp.conversion.patients import group_numbers, patients_by_pattern, splits_keeping
 from nnunet_ramp.conversion.sources.file_source import Weak
-from nnunet_ramp.conversion.sources.nnunet_source import RawDataset
 from nnunet_ramp.conversion.sources.presence_table import Cell, read_presence, weak_labels
 from nnunet_ramp.errors import Faults, RampError, blaming, some_of, suggestion
 from nnunet_ramp.imaging.channels import scan_signature
@@ -28,16 +22,13 @@ from nnunet_ramp.imaging.grid import Grid, Header
 from nnunet_ramp.imaging.orientation import Axes, orientation_code, reader_axes
 from nnunet_ramp.parallel import map_cases
 from nnunet_ramp.storage.dataset.ct_window import (
-    QUARTILES_KEY,
     CaseIntensity,
     ct_channels,
-    fingerprint,
     measure_intensity,
-    quartiles,
 )
-from nnunet_ramp.storage.dataset.publish import FINGERPRINT_FILE, REPLACED, time_stamp
-from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, nnunet_reader
-from nnunet_ramp.storage.dataset.splits import SPLITS_FILE
+from nnunet_ramp.storage.dataset.publish import Description, case_digest, check_not_training, dataset_digest, redescribe
+from nnunet_ramp.storage.dataset.raw_dataset import NAMES_FILE, READER_KEY, OpenDataset
+from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, make_splits
 from nnunet_ramp.storage.dataset.stored_layout import layout_of
 from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, Dataset, root
 
@@ -69,27 +60,35 @@ def annotate(
     A structure with voxels is annotated. One without is what the presence `table` says (no is absent; yes, a range
     or an empty cell is not annotated), or else what `missing` says: 'unknown' or 'absent', as one word or per
     structure. `patient` is a pattern on case names, such as '{patient}_frame*'.
+
+    With no option, a table that names its cases or was edited by hand is stored in today's form, and says the same.
+
+    Example:
+        annotate(501, missing={"tumour": "absent", "liver": "unknown"})
     """
-    found, raw = Dataset.find(dataset), RawDataset.find(dataset)
+    raw = OpenDataset.find_raw(dataset)
+    found, stored = raw.dataset, raw.stored_table
     structures, faults = raw.scheme.structures, Faults()
     notes: list[str] = []
     meanings = _meanings(missing, structures)
-    if raw.table is not None and not (overwrite or dry_run):
-        raise RampError(f"{found.name} has an annotation table. Pass --overwrite to renew it; a copy is kept.")
-    if ct_channels(raw.dataset_json) and not dry_run:
-        root(PREPROCESSED)
-    old = raw.table.cases if raw.table else {}
+    if stored is not None and not (overwrite or dry_run):
+        if missing or table or patient or raw.dataset_json[TABLE_KEY] == stored.nameless():
+            raise RampError(f"{found.name} has an annotation table. Pass --overwrite to renew it; a copy is kept.")
+        return _restate(raw, stored)
+    if not dry_run:
+        check_not_training(found.id)
+        if ct_channels(raw.dataset_json):
+            root(PREPROCESSED)
+    old = stored.cases if stored else {}
     patients = patients_by_pattern(patient, raw.files) if patient else {}
-    groups = {} if patients else raw.fold_groups()
     cells: dict[str, dict[str, Cell]] = {}
     if table is not None:
         known = {case: (old[case].source if case in old else found.name, case) for case in raw.files}
         cells = read_presence(Path(table), structures, known, faults, notes)
         faults.raise_any()
 
-    reader = nnunet_reader(raw.dataset_json, next(iter(raw.files.values())).images[0])
     results = map_cases(
-        lambda case: _read(raw, case, reader, cells.get(case, {})),
+        lambda case: _read(raw, case, cells.get(case, {})),
         list(raw.files),
         "Reading",
         workers=workers or 4,
@@ -125,13 +124,12 @@ def annotate(
 
     new = AnnotationTable(
         cases=records,
-        digest=hashlib.sha256("".join(content.digest for content in contents.values()).encode()).hexdigest(),
+        digest=dataset_digest(content.digest for content in contents.values()),
         reading=layout_of(found)[0].reading,
     )
-    splits = splits_within(new, groups)
-    if groups:
-        notes.append("Cases that the earlier splits kept together stay together. Pass --patient for new folds")
-    if os.environ.get(RESULTS) and any(found.results.glob("*/fold_[0-9]*")):
+    splits = splits_keeping(new, [(raw, {case: case for case in records})], bool(patient), notes)
+    moved = not raw.splits_files or raw.splits != splits
+    if moved and os.environ.get(RESULTS) and any(found.results.glob("*/fold_[0-9]*")):
         notes.append("Folds that are already trained followed the earlier splits. Train them again before scoring")
     facts = {case: content.facts for case, content in contents.items()}
     if (
@@ -141,8 +139,19 @@ def annotate(
     ):
         notes.append(f"The scans lie in several orientations. `nnunet-ramp merge {found.id} -d NEW_ID` gives them one")
     if not dry_run:
-        _write(found, raw, new, splits, [content.intensity for content in contents.values() if content.intensity])
+        intensities = [content.intensity for content in contents.values() if content.intensity]
+        redescribe(raw, Description(raw.dataset_json, new, splits, intensities).files())
     return Conversion(found, new, splits, with_remarks(summarise(new, structures, splits, facts), notes))
+
+
+def _restate(raw: OpenDataset, table: AnnotationTable) -> Conversion:
+    splits = raw.splits if raw.splits_files else make_splits(table)
+    files = Description(raw.dataset_json, table, splits).files()
+    redescribe(raw, {name: content for name, content in files.items() if name != SPLITS_FILE})
+    notes = [f"The table says what it said before, and its case names are now kept in {NAMES_FILE}"]
+    return Conversion(
+        raw.dataset, table, splits, with_remarks(summarise(table, raw.scheme.structures, splits, {}), notes)
+    )
 
 
 def _meanings(missing: str | Mapping[str, str] | None, structures: tuple[str, ...]) -> dict[str, str]:
@@ -168,41 +177,36 @@ def _meaning(
     return "unknown" if name not in before.annotated else None if name in before.marked else "absent"
 
 
-def _read(raw: RawDataset, case: str, reader: Any, cells: Mapping[str, Cell]) -> _Content | str:
+def _read(raw: OpenDataset, case: str, cells: Mapping[str, Cell]) -> _Content | str:
     """The case's content, or its fault."""
     files, scheme = raw.files[case], raw.scheme
     try:
+        if not files.label.is_file():
+            raise RampError(f"{files.label} is missing. nnU-Net needs a label file for every case, be it an empty one.")
+        images, properties, stored = raw.read_case(case)
         with blaming(files.images[0]):
-            images, properties = reader.read_images([str(path) for path in files.images])
             if not np.isfinite([images.min(), images.max()]).all():
                 raise RampError("holds NaN or infinite voxels. Replace them with the background's intensity.")
             spatial = images.shape[1] > 1 and not files.label.name.endswith(PICTURES)
             header = read_header(files.images[0]) if spatial else Header(Grid(images.shape[1:]), images.dtype)
             axes = reader_axes(files.images[0], raw.dataset_json.get(READER_KEY)) if spatial else Axes()
-        with blaming(files.label):
-            if not files.label.is_file():
-                raise RampError("is missing. nnU-Net needs a label file for every case, be it an empty one.")
-            stored = reader.read_seg(str(files.label))[0][0]
-            labels = stored.astype(np.uint16)
-            highest = max(scheme.ignore or 0, *map(max, scheme.values.values()))
-            if labels.shape != images.shape[1:] or labels.max() > highest or not np.array_equal(labels, stored):
-                raise RampError("differs from its image in size, or holds values that dataset.json does not list.")
         weak = weak_labels(cells, header, case)
     except RampError as error:
         return str(error)
+    labels = stored.values
     boxes = {value: box for value, box in enumerate(ndimage.find_objects(labels), 1) if box}
     outlines = {}
     for name, values in scheme.values.items():
         own = [boxes[value] for value in values if value in boxes]
         box = tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*own, strict=True))
-        outlines[name] = Outline(box or None, whole=bool(raw.own_values(name) & boxes.keys()))
+        outlines[name] = Outline(box or None, whole=bool(scheme.own_values[name] & boxes.keys()))
     spacing = properties["spacing"]
     return _Content(
         outlines,
         ScanFacts.measure(images, spacing if spatial else None, orientation_code(header.grid) if spatial else None),
         measure_intensity(images, labels, spacing, scheme) if ct_channels(raw.dataset_json) else None,
         scan_signature(images[0]),
-        digest_of([*files.images, files.label]),
+        case_digest([*files.images, files.label]),
         {n: axes.of_range(own, header.grid.shape) if isinstance(own, SliceRange) else own for n, own in weak.items()},
     )
 
@@ -224,26 +228,3 @@ def _check(
     elif never := [name for name in structures if not any(name in record.outlined for record in records.values())]:
         faults.append(f"No case annotates {some_of(never)}. Remove it from dataset.json, or add cases that do.")
     faults.raise_any()
-
-
-def _write(
-    dataset: Dataset, raw: RawDataset, table: AnnotationTable, splits: Any, intensities: list[CaseIntensity]
-) -> None:
-    content = raw.dataset_json | {TABLE_KEY: table.to_json()}
-    files: dict[Path, Any] = {raw.folder / SPLITS_FILE: splits}
-    if intensities:
-        content[QUARTILES_KEY] = quartiles(intensities, ct_channels(content))
-        files[dataset.preprocessed / FINGERPRINT_FILE] = fingerprint(intensities)
-    # Planning stops at preprocessed splits that differ from the raw ones.
-    if os.environ.get(PREPROCESSED) and (dataset.preprocessed / SPLITS_FILE).is_file():
-        files[dataset.preprocessed / SPLITS_FILE] = splits
-    # The table goes last: an interrupted run is then simply repeated.
-    files[raw.folder / "dataset.json"] = content
-    stamp = time_stamp()
-    for path in filter(Path.is_file, files):
-        copy = path.parent.parent / REPLACED / stamp / dataset.name / path.name
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(path, copy)
-    for path, own in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, own)

@@ -1,7 +1,6 @@
 """From a user's files to a raw nnU-Net dataset with an annotation table."""
 
-import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from math import prod
@@ -10,81 +9,93 @@ from typing import Any
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.summary import summarise
-from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
-from nnunet_ramp.atomic import write_json
+from nnunet_ramp.annotation.table import AnnotationTable
+from nnunet_ramp.atomic import write_text
 from nnunet_ramp.conversion.case.writer import Outcome, Store
 from nnunet_ramp.conversion.checks import check_coverage, check_outcomes
-from nnunet_ramp.conversion.patients import group_numbers, splits_within
+from nnunet_ramp.conversion.patients import group_numbers, splits_keeping
 from nnunet_ramp.conversion.sources.discovery import Survey, survey_sources
-from nnunet_ramp.conversion.sources.schema import Sources, read_sources
-from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.conversion.sources.schema import Sources, parse_sources, read_sources
+from nnunet_ramp.errors import some_of
 from nnunet_ramp.imaging.channels import BYTES_PER_VOXEL
 from nnunet_ramp.imaging.layout import Layout
 from nnunet_ramp.imaging.names import file_name
 from nnunet_ramp.parallel import map_cases
-from nnunet_ramp.storage.dataset.ct_window import QUARTILES_KEY, ct_channels, fingerprint, quartiles
-from nnunet_ramp.storage.dataset.publish import FINGERPRINT_FILE, check_destination, staged_dataset
-from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY
-from nnunet_ramp.storage.dataset.splits import SPLITS_FILE
-from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, root
+from nnunet_ramp.storage.dataset.publish import Description, check_destination, dataset_digest, staged_dataset
+from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, OpenDataset
+from nnunet_ramp.storage.dataset.splits import Splits
+from nnunet_ramp.storage.folders import Dataset
 
 SUMMARY_FILE = "conversion.txt"
 _QUICK_VOXELS = 2e9
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Conversion:
+    """What `convert`, `merge` or `annotate` made. Printing it gives the summary."""
+
     dataset: Dataset
     table: AnnotationTable
-    splits: list[dict[str, list[str]]]
+    splits: Splits
     summary: str
     """The tables and remarks that the command prints."""
 
+    def __repr__(self) -> str:
+        return f"<Conversion {self.dataset.name}: {len(self.table.cases)} cases, {len(self.splits)} folds>"
+
+    def __str__(self) -> str:
+        return self.summary
+
 
 def convert(
-    sources: Path | str, dataset_id: int, *, overwrite: bool = False, dry_run: bool = False, workers: int | None = None
+    sources: Path | str | Mapping[str, Any],
+    dataset_id: int,
+    *,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    workers: int | None = None,
 ) -> Conversion:
     """Write the dataset that a sources file describes to `$nnUNet_raw`, whole or not at all.
 
-    `dry_run` reads and checks everything, and writes nothing. A `RampError` lists all faults that were found.
+    Args:
+        sources: The file, or its content as a mapping. Paths in a mapping start from the working directory.
+        dataset_id: The new dataset's id.
+        overwrite: Move a dataset that has this id aside, with its results.
+        dry_run: Read and check everything, and write nothing.
+        workers: How many cases to hold at once. By default, one per core.
+
+    Raises:
+        RampError: With all the faults that were found.
+
+    Example:
+        clinic = {"images": "scans/{case}.nii.gz", "masks": "masks/{case}_{structure}.nii.gz"}
+        convert({"name": "Chest", "channels": "CT", "structures": ["heart"], "sources": {"clinic": clinic}}, 501)
     """
-    path = Path(sources).absolute()
-    return convert_sources(
-        read_sources(path), path.parent, dataset_id, overwrite=overwrite, dry_run=dry_run, workers=workers
-    )
-
-
-def convert_sources(
-    config: Sources, folder: Path, dataset_id: int, *, overwrite: bool, dry_run: bool, workers: int | None
-) -> Conversion:
-    """`convert` for settings whose paths are relative to `folder`."""
+    if isinstance(sources, Mapping):
+        config, folder = parse_sources(sources, "The settings"), Path.cwd()
+    else:
+        config, folder = read_sources(Path(sources).absolute()), Path(sources).absolute().parent
     name = file_name(config.name)
     dataset = Dataset(f"Dataset{dataset_id:03d}_{name}")
     if not dry_run:
-        check_destination(dataset_id, name, overwrite=overwrite)
-        if any(channel.casefold() == "ct" for channel in config.channels):
-            root(PREPROCESSED)
+        has_ct = any(channel.casefold() == "ct" for channel in config.channels)
+        check_destination(dataset_id, name, overwrite=overwrite, ct=has_ct)
     survey = survey_sources(config, folder, workers)
     # With faults already known, the voxels are looked at only if that is quick.
     if survey.layout is None or (survey.faults and survey.voxels_to_read > _QUICK_VOXELS):
         survey.faults.raise_any("Nothing was written. The voxels are checked once these are mended.")
-    assert survey.layout is not None
     writing = not (dry_run or survey.faults)
-    try:
-        with staged_dataset(dataset_id, name, overwrite=overwrite) if writing else nullcontext() as staging:
-            return _convert(config, survey, survey.layout, dataset, staging, workers)
-    except OSError as error:
-        raise RampError(f"Cannot write {dataset.raw}: {error}. Nothing was changed. Check space and rights.") from error
+    with staged_dataset(dataset_id, name, overwrite=overwrite) if writing else nullcontext() as staging:
+        return _convert(config, folder, survey, dataset, staging, workers)
 
 
 def _convert(
-    config: Sources, survey: Survey, layout: Layout, dataset: Dataset, staging: Path | None, workers: int | None
+    config: Sources, folder: Path, survey: Survey, dataset: Dataset, staging: Path | None, workers: int | None
 ) -> Conversion:
+    layout = survey.layout
+    assert layout is not None
     cases, faults, notes = survey.cases, survey.faults, survey.notes
     scheme = config.scheme(with_ignore=any(case.ignore is not None for case in cases))
-    if staging is not None:
-        (staging / "imagesTr").mkdir()
-        (staging / "labelsTr").mkdir()
     largest = max((prod(header.grid.shape) for header in survey.headers), default=0)
     outcomes = map_cases(
         Store(config, scheme, layout, staging),
@@ -105,22 +116,23 @@ def _convert(
         cases={
             case: own.record.model_copy(update={"patient": patients[case]}) for case, own in done.items() if own.record
         },
-        digest=hashlib.sha256("".join(outcome.digest for outcome in outcomes).encode()).hexdigest(),
+        digest=dataset_digest(outcome.digest for outcome in outcomes),
         reading=layout.reading,
     )
-    splits = splits_within(table, {case.name: case.fold_group for case in cases})
+    earlier = [
+        (OpenDataset.find_raw(source.nnunet, folder), {c.given_name: c.name for c in cases if c.source == name})
+        for name, source in config.sources.items()
+        if source.nnunet
+    ]
+    splits = splits_keeping(table, earlier, any(source.patient for source in config.sources.values()), notes)
     if layout.reading.stack_axes is not None:
         notes.append("Oblique stacks keep their acquisition axes, flipped to agree. Pass new scans through `prepare`")
     facts = {case: outcome.facts for case, outcome in done.items() if outcome.facts}
     summary = with_remarks(summarise(table, config.structures, splits, facts), notes)
     if staging is not None:
-        content = _dataset_json(config, scheme, layout, table)
-        if intensities := [outcome.intensity for outcome in outcomes if outcome.intensity]:
-            content[QUARTILES_KEY] = quartiles(intensities, ct_channels(content))
-            write_json(staging / FINGERPRINT_FILE, fingerprint(intensities))
-        write_json(staging / SPLITS_FILE, splits)
-        write_json(staging / "dataset.json", content)
-        (staging / SUMMARY_FILE).write_text(summary + "\n", encoding="utf-8", errors="replace")
+        intensities = [outcome.intensity for outcome in outcomes if outcome.intensity]
+        Description(_dataset_json(config, scheme, layout), table, splits, intensities).write(staging)
+        write_text(staging / SUMMARY_FILE, summary + "\n")
     return Conversion(dataset, table, splits, summary)
 
 
@@ -157,16 +169,15 @@ def _patients(survey: Survey, outcomes: Sequence[Outcome]) -> dict[str, int | No
     return group_numbers(ties)
 
 
-def _dataset_json(config: Sources, scheme: LabelScheme, layout: Layout, table: AnnotationTable) -> dict[str, Any]:
+def _dataset_json(config: Sources, scheme: LabelScheme, layout: Layout) -> dict[str, Any]:
     labels = {name: values[0] if len(values) == 1 else list(values) for name, values in scheme.values.items()}
     content: dict[str, Any] = {
         "channel_names": {str(index): name for index, name in enumerate(config.channels)},
         "labels": {"background": 0, **labels, **({} if scheme.ignore is None else {"ignore": scheme.ignore})},
-        "numTraining": len(table.cases),
         "file_ending": layout.ending,
     }
     if scheme.has_regions:
         content["regions_class_order"] = [config.value(name) for name in scheme.structures]
     if layout.reader is not None:
         content[READER_KEY] = layout.reader
-    return content | {TABLE_KEY: table.to_json()}
+    return content

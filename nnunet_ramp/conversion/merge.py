@@ -1,22 +1,25 @@
 """Several nnU-Net datasets made into one, with no sources file to write."""
 
+import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from itertools import combinations
 
-from nnunet_ramp.conversion.convert import Conversion, convert_sources
-from nnunet_ramp.conversion.sources.nnunet_source import RawDataset
-from nnunet_ramp.conversion.sources.schema import parse_sources
-from nnunet_ramp.errors import RampError
+from nnunet_ramp.annotation.hierarchy import Hierarchy
+from nnunet_ramp.annotation.sides import may_be_the_same, side_of
+from nnunet_ramp.arguments import as_list
+from nnunet_ramp.conversion.convert import Conversion, convert
+from nnunet_ramp.errors import Faults, RampError
 from nnunet_ramp.imaging.names import plain
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 
 
 def merge(
-    datasets: Sequence[int | str],
+    datasets: int | str | Sequence[int | str],
     dataset_id: int,
     *,
     name: str = "Merged",
     empty: str | Mapping[str, str] | None = None,
-    regions: Mapping[str, Sequence[str]] | None = None,
+    regions: Mapping[str, str | Sequence[str]] | None = None,
     patient: str | None = None,
     size: tuple[int, int] | None = None,
     overwrite: bool = False,
@@ -26,27 +29,32 @@ def merge(
     """`convert` with each dataset as a source. Structures match by name, and the datasets' regions carry over.
 
     The options mean what they do in a sources file, and apply to every dataset.
+
+    Example:
+        merge([3, 9], 501, name="Abdomen", regions={"liver": "liver_tumour"})
     """
-    found = [RawDataset.find(dataset) for dataset in datasets]
+    found = [OpenDataset.find_raw(dataset) for dataset in as_list(datasets)]
     if not found or len({raw.folder for raw in found}) < len(found):
         raise RampError("Name each dataset to merge once.")
     if any(raw.folder.name.startswith(f"Dataset{dataset_id:03d}_") for raw in found):
         raise RampError(f"Dataset {dataset_id} is one of those to merge, which stay as they are. Choose a new id.")
     structures: dict[str, str] = {}
-    inside = {outer: list(inner) for outer, inner in (regions or {}).items()}
+    inside = {outer: as_list(inner) for outer, inner in (regions or {}).items()}
+    held = []
     for raw in found:
-        values = {structures.setdefault(plain(own), own): set(members) for own, members in raw.scheme.values.items()}
-        if len(values) < len(raw.scheme.values):
+        ours = {name: structures.setdefault(plain(name), name) for name in raw.scheme.structures}
+        held.append(set(ours.values()))
+        if len(held[-1]) < len(ours):
             raise RampError(f"{raw.folder.name} has labels that differ only in spelling. Use `convert` with a `map`.")
-        for outer, members in values.items():
-            for other, others in values.items():
-                if others < members:
-                    inside.setdefault(outer, []).append(other)
-                elif other != outer and others & members and not members < others:
-                    raise RampError(
-                        f"The regions {outer} and {other} of {raw.folder.name} overlap, and neither lies inside the "
-                        "other. Use `convert`, with a `map` from its label values to nested structures."
-                    )
+        for first, second in raw.scheme.hierarchy.crossing():
+            raise RampError(
+                f"The regions {first} and {second} of {raw.folder.name} overlap, and neither lies inside the "
+                "other. Use `convert`, with a `map` from its label values to nested structures."
+            )
+        for outer in ours:
+            if parts := raw.scheme.hierarchy.inside(outer):
+                inside.setdefault(ours[outer], []).extend(ours[part] for part in parts)
+    _check_distinct(Hierarchy.declared(structures.values(), inside), list(structures.values()), held)
     short = [raw.folder.name.partition("_")[2] for raw in found]
     names = short if len(set(map(plain, short))) == len(short) else [raw.folder.name for raw in found]
     settings = {"empty": empty or {}, "patient": patient}
@@ -58,5 +66,25 @@ def merge(
         "size": size,
         "sources": {own: {"nnunet": raw.folder.as_posix(), **settings} for own, raw in zip(names, found, strict=True)},
     }
-    config = parse_sources(content, "The options")
-    return convert_sources(config, Path.cwd(), dataset_id, overwrite=overwrite, dry_run=dry_run, workers=workers)
+    return convert(content, dataset_id, overwrite=overwrite, dry_run=dry_run, workers=workers)
+
+
+def _check_distinct(hierarchy: Hierarchy, structures: Sequence[str], held: Sequence[set[str]]) -> None:
+    """Stop at names that may be one anatomy, unless one dataset holds both and so shows that they differ."""
+    faults = Faults()
+    for first, second in combinations(structures, 2):
+        apart = hierarchy.nested(first, second) or any({first, second} <= names for names in held)
+        if apart or not may_be_the_same(first, second):
+            continue
+        if side_of(first) == side_of(second):
+            faults.append(
+                f"{first} and {second} may be one structure. If so, use `convert`, with "
+                f'map = {{ "{first}" = "{second}" }} in the source that has {second}.'
+            )
+        else:
+            whole, part = (first, second) if side_of(second) else (second, first)
+            faults.append(f"{part} may be a part of {whole}. If so, pass --region {shlex.quote(f'{whole}={part}')}.")
+    faults.raise_any(
+        "As separate classes they would compete for the same voxels. If they really are separate, use `convert` with "
+        "a sources file that lists each. Nothing was written."
+    )

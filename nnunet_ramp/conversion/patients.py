@@ -1,35 +1,32 @@
 """Which cases belong together."""
 
-import json
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from pathlib import Path
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.imaging.patterns import expression
-from nnunet_ramp.storage.dataset.splits import make_splits
-from nnunet_ramp.storage.folders import read_json
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
+from nnunet_ramp.storage.dataset.splits import (
+    Splits,
+    chosen_splits,
+    extend_splits,
+    leaking_cases,
+    listed_cases,
+)
 
 
 def group_numbers(ties: Mapping[str, Iterable[Hashable | None]]) -> dict[str, int | None]:
     """A number for each group of cases that share a tie, directly or through others. None for a case on its own."""
-    leaders: dict[Hashable, Hashable] = {}
-
-    def leader(node: Hashable) -> Hashable:
-        while (above := leaders.setdefault(node, node)) != node:
-            leaders[node] = leaders[above]
-            node = above
-        return node
-
-    for case, own in ties.items():
-        for tie in own:
+    sets, first_with = DisjointSet(ties), dict[Hashable, str]()
+    for case, case_ties in ties.items():
+        for tie in case_ties:
             if tie is not None:
-                leaders[leader(("case", case))] = leader(("tie", tie))
-    groups = {case: leader(("case", case)) for case in ties}
-    shared = (group for group, count in Counter(groups.values()).items() if count > 1)
+                sets.merge(case, first_with.setdefault(tie, case))
+    shared = dict.fromkeys(sets[case] for case in ties if sets.subset_size(case) > 1)
     numbers = {group: number for number, group in enumerate(shared, 1)}
-    return {case: numbers.get(group) for case, group in groups.items()}
+    return {case: numbers.get(sets[case]) for case in ties}
 
 
 def patients_by_pattern(pattern: str, cases: Iterable[str]) -> dict[str, str]:
@@ -42,24 +39,39 @@ def patients_by_pattern(pattern: str, cases: Iterable[str]) -> dict[str, str]:
     return {case: match["patient"] for case, match in matches.items() if match}
 
 
-def own_fold_groups(path: Path, cases: Iterable[str], table: AnnotationTable | None) -> dict[str, str]:
-    """Cases that the user's own splits never part, for they may be one patient's. Empty if nobody chose the splits."""
-    from nnunetv2.utilities.crossval_split import generate_crossval_split
+def splits_keeping(
+    table: AnnotationTable, earlier: Iterable[tuple[OpenDataset, Mapping[str, str]]], regrouped: bool, notes: list[str]
+) -> Splits:
+    """The table's splits, within those that users chose for the `earlier` datasets.
 
-    try:
-        splits = [{side: sorted(split[side]) for side in ("train", "val")} for split in read_json(path)]
-    except (KeyError, TypeError):
-        raise RampError(f"{path} is not a list of splits with 'train' and 'val'. Mend or remove it.") from None
-    listed = sorted({case for split in splits for side in split.values() for case in side})
-    random = json.loads(json.dumps(generate_crossval_split(listed, seed=12345))) if len(listed) >= 5 else None
-    if splits == random or (table is not None and splits == make_splits(table)):
-        return {}
-    trained = [set(split["train"]) for split in splits]
-    return {case: str([case in own for own in trained]) for case in set(listed).intersection(cases)}
-
-
-def splits_within(table: AnnotationTable, fold_groups: Mapping[str, Hashable | None]) -> list[dict[str, list[str]]]:
-    """The table's splits, which also keep each of the groups together."""
-    numbers = group_numbers({case: (record.patient, fold_groups.get(case)) for case, record in table.cases.items()})
-    cases = {case: record.model_copy(update={"patient": numbers[case]}) for case, record in table.cases.items()}
-    return make_splits(AnnotationTable(cases=cases))
+    Each comes with the table's names for its cases. `regrouped` says that a pattern has newly named the patients, so
+    that splits which part a patient are void.
+    """
+    kept, free = [], set(table.cases)
+    for opened, names in earlier:
+        if not (chosen := chosen_splits(opened.splits_files, opened.stored_table)):
+            continue
+        subject = f"The splits that came with {opened.dataset.name}"
+        renamed = [{side: [names[c] for c in cases if c in names] for side, cases in fold.items()} for fold in chosen]
+        if not listed_cases(renamed):
+            notes.append(f"{subject} name none of its cases, and are replaced")
+        elif regrouped and any(leaking_cases(fold, table) for fold in renamed):
+            notes.append(f"{subject} part a patient's cases, and are replaced")
+        else:
+            kept.append(renamed)
+            # A case that the table did not know is new. Any other that the splits leave out was left out on purpose.
+            known = opened.stored_table.cases if opened.stored_table else names
+            settled = {names[case] for case in known if case in names}
+            unused = sorted(settled - listed_cases(renamed))
+            free -= settled | listed_cases(renamed)
+            notes.append(f"{subject} are kept" + (f". They do not use {some_of(unused)}" if unused else ""))
+    splits = extend_splits(table, kept, free)
+    for number, fold in enumerate(splits if kept else ()):
+        if leaking := leaking_cases(fold, table):
+            fold["train"] += [case for case in leaking if case not in fold["train"]]
+            fold["val"] = [case for case in fold["val"] if case not in leaking]
+            notes.append(f"Fold {number} trains on the patient of {some_of(leaking)}, so it does not validate there")
+        outlined = {name for record in table.cases.values() for name in record.outlined}
+        if untaught := outlined.difference(*(table.cases[case].outlined for case in fold["train"])):
+            notes.append(f"Fold {number} cannot be trained, as none of its cases annotates {some_of(sorted(untaught))}")
+    return splits

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,6 @@ from scipy import ndimage
 from nnunet_ramp.annotation.table import CaseRecord
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.evaluation.comparison import compare_scores
-from nnunet_ramp.evaluation.metrics.overlap import overlaps
 from nnunet_ramp.evaluation.metrics.surface import distances as measure_distances
 from nnunet_ramp.evaluation.metrics.surface import enclosing
 from nnunet_ramp.evaluation.nnunet_summary import nnunet_keys
@@ -21,12 +21,12 @@ from nnunet_ramp.evaluation.references import (
     References,
     find_predictions,
     find_references,
-    read_pair,
 )
 from nnunet_ramp.evaluation.score_files import check_output, save_evaluation
 from nnunet_ramp.evaluation.scores import CaseScore, Evaluation, Unit, group_score
-from nnunet_ramp.parallel import for_each_case
-from nnunet_ramp.storage.dataset.reader import LabelMap, LabelReader
+from nnunet_ramp.evaluation.scoring import ScoredCase, score_cases
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
+from nnunet_ramp.storage.dataset.reader import CaseReader, StoredLabels, has_header
 from nnunet_ramp.storage.folders import Dataset
 
 
@@ -65,14 +65,14 @@ def evaluate(
         raise RampError(f"The tolerance is {tolerance}. Expected a distance of 0 or more.")
     if missing not in (None, "absent", "unknown"):
         raise RampError(f"--missing is '{missing}'. Expected 'absent' or 'unknown'.")
-    dataset = dataset if isinstance(dataset, Dataset) else Dataset.find(dataset)
-    first = find_predictions(dataset, predictions)
-    second = None if compare is None else find_predictions(dataset, compare)
+    opened = OpenDataset.find(dataset)
+    first = find_predictions(opened, predictions)
+    second = None if compare is None else find_predictions(opened, compare)
     if not first.files:
         raise RampError("There are no predictions to score.")
     if output is not None:
         check_output(Path(output))
-    true = find_references(dataset, first, None if references is None else Path(references), missing, subset)
+    true = find_references(opened, first, None if references is None else Path(references), missing, subset)
     cases = [case for case, record in true.records.items() if record.scored]
     if not cases:
         raise RampError(
@@ -87,8 +87,7 @@ def evaluate(
     if second is not None:
         cases = _shared(cases, first, second, subset)
         notes += [f"The second model: {second.note}"] if second.note else []
-    dataset_json = dataset.dataset_json()
-    reader = LabelReader(dataset_json, true.files[cases[0]])
+    reader = CaseReader(opened.dataset_json, true.files[cases[0]])
     some_lack_spacing = any(true.records[case].spacing is None for case in cases)
     scorer = _Scorer(reader, true, references is None, distances, voxels, tolerance, some_lack_spacing)
     structures, scores = reader.scheme.structures, scorer.score(first, cases)
@@ -110,7 +109,7 @@ def evaluate(
         tolerance=tolerance,
         predictions={case: first.files[case] for case in cases},
         references={case: true.files[case] for case in cases},
-        keys=nnunet_keys(dataset_json),
+        keys=nnunet_keys(opened.dataset_json),
         notes=tuple(notes),
     )
     if second is not None:
@@ -145,7 +144,7 @@ def _shared(cases: list[str], first: Predictions, second: Predictions, subset: b
 
 @dataclass(frozen=True)
 class _Scorer:
-    reader: LabelReader
+    reader: CaseReader
     references: References
     own_labels: bool
     distances: bool
@@ -154,27 +153,26 @@ class _Scorer:
     some_lack_spacing: bool
 
     def score(self, predictions: Predictions, cases: list[str]) -> tuple[CaseScore, ...]:
-        by_case = for_each_case(lambda case: self._score_case(predictions, case), cases, "Scoring")
+        files = {case: predictions.files[case] for case in cases}
+        by_case = score_cases(self.reader, files, self.references, partial(self._measure, predictions))
         return tuple(each for found in by_case.values() for each in found)
 
-    def _score_case(self, predictions: Predictions, case: str) -> list[CaseScore]:
+    def _measure(self, predictions: Predictions, scored: ScoredCase) -> list[CaseScore]:
+        case, prediction, reference = scored.case, scored.prediction, scored.reference
         scheme, record = self.reader.scheme, self.references.records[case]
-        prediction, reference = read_pair(self.reader, predictions.files[case], self.references.files[case])
         paired_by_training = predictions.from_validation and self.own_labels
         if not (paired_by_training or reference.lies_on(prediction)):
             raise RampError(
                 f"{predictions.files[case]} and {self.references.files[case]} differ in origin, spacing or direction, "
                 "so their voxels do not correspond. Predict on the image that the reference was drawn on."
             )
-        counts = overlaps(prediction.values, reference.values, scheme)
         spacings = self._spacings(reference, record) if self.distances else {}
         # A 2D image has no surface towards the slices that it lacks.
         slices = 0 if len(reference.values) == 1 else slice(None)
         maps = prediction.values[slices], reference.values[slices]
         boxes = [ndimage.find_objects(values, len(scheme.membership()) - 1) for values in maps] if spacings else []
-        patient = case if record.patient is None else record.patient
         found = []
-        for name in (name for name in scheme.structures if name in record.scored):
+        for name, overlap in scored.overlaps.items():
             measured = {}
             for unit, spacing in spacings.items():
                 # Most structures are small, and a dataset may have a hundred.
@@ -182,10 +180,10 @@ class _Scorer:
                 predicted, true = (np.isin(values[box], scheme.values[name], kind="sort") for values in maps)
                 ignored = None if scheme.ignore is None else maps[1][box] == scheme.ignore
                 measured[unit] = measure_distances(predicted, true, spacing, self.tolerance, ignored, maps[1].shape)
-            found.append(CaseScore(case, record.source, patient, name, counts[name], measured))
+            found.append(CaseScore(case, record.source, record.patient_key(case), name, overlap, measured))
         return found
 
-    def _spacings(self, reference: LabelMap, record: CaseRecord) -> dict[Unit, tuple[float, ...]]:
+    def _spacings(self, reference: StoredLabels, record: CaseRecord) -> dict[Unit, tuple[float, ...]]:
         """The units to measure this case in, best first, each with its spacing."""
         axes = 2 if len(reference.values) == 1 else 3
         counted: dict[Unit, tuple[float, ...]] = {"pixels": (1.0, 1.0)} if axes == 2 else {"voxels": (1.0, 1.0, 1.0)}
@@ -193,5 +191,5 @@ class _Scorer:
         if self.voxels or spacing is None:
             return counted
         # A spacing that comes from no header may be missing in other cases, which then need a unit in common.
-        in_header = "sitk_stuff" in reference.properties or "nibabel_stuff" in reference.properties
+        in_header = has_header(reference.properties)
         return {"mm": spacing[-axes:], **(counted if self.some_lack_spacing and not in_header else {})}

@@ -9,10 +9,10 @@ from typing import Any
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import MODEL_KEY, AnnotationTable
 from nnunet_ramp.atomic import write_json
-from nnunet_ramp.evaluation.metrics.overlap import Overlap, overlaps
-from nnunet_ramp.evaluation.references import read_pair
-from nnunet_ramp.parallel import for_each_case
-from nnunet_ramp.storage.dataset.reader import LabelReader
+from nnunet_ramp.evaluation.metrics.overlap import Overlap
+from nnunet_ramp.evaluation.references import References
+from nnunet_ramp.evaluation.scoring import Counts, overlaps_of, score_cases
+from nnunet_ramp.storage.dataset.reader import CaseReader
 
 OVERLAP_METRICS = ("Dice", "IoU", "FP", "TP", "FN", "TN", "n_pred", "n_ref")
 
@@ -37,7 +37,7 @@ def mean_of(values: Iterable[float]) -> float:
     return fmean(known) if known else math.nan
 
 
-def summarise(
+def summary_of(
     measured: Mapping[str, Mapping[str, Mapping[str, float]]],
     predictions: Mapping[str, Path],
     references: Mapping[str, Path],
@@ -62,6 +62,13 @@ def summarise(
     return {"foreground_mean": foreground, "mean": mean, "metric_per_case": cases}
 
 
+def overlap_summary(
+    counts: Counts, predictions: Mapping[str, Path], references: Mapping[str, Path], dataset_json: Mapping[str, Any]
+) -> dict[str, Any]:
+    measured = {case: {name: overlap_metrics(each) for name, each in found.items()} for case, found in counts.items()}
+    return summary_of(measured, predictions, references, nnunet_keys(dataset_json))
+
+
 def save_summary(summary: Mapping[str, Any], output: Path) -> None:
     def with_text_keys(by_structure: Mapping[Any, Any]) -> dict[str, Any]:
         return {str(key): value for key, value in by_structure.items()}
@@ -79,18 +86,11 @@ def write_summary(
     output: Path,
 ) -> dict[str, Any]:
     """Score each predicted case on its `scored` structures, and return what `load_summary_json(output)` would."""
-    cases = sorted(predictions)
-    measured: dict[str, dict[str, dict[str, float]]] = {}
-    if cases:
-        reader = LabelReader(dataset_json, references[cases[0]])
-
-        def measure(case: str) -> dict[str, dict[str, float]]:
-            prediction, reference = read_pair(reader, predictions[case], references[case])
-            found = overlaps(prediction.values, reference.values, reader.scheme)
-            return {name: overlap_metrics(found[name]) for name in table.cases[case].scored}
-
-        measured = for_each_case(measure, cases, "Scoring")
-    summary = summarise(measured, predictions, references, nnunet_keys(dataset_json))
+    counts: Counts = {}
+    if predictions := dict(sorted(predictions.items())):
+        reader = CaseReader(dataset_json, references[next(iter(predictions))])
+        counts = score_cases(reader, predictions, References(references, table.cases), overlaps_of)
+    summary = overlap_summary(counts, predictions, references, dataset_json)
     # A model has one dataset.json, which its latest fold replaces. This keeps what each fold was trained on.
     summary |= {MODEL_KEY: {"table": dataset_json[MODEL_KEY]["table"]}} if MODEL_KEY in dataset_json else {}
     save_summary(summary, output)

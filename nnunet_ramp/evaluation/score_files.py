@@ -7,7 +7,7 @@ from typing import Any
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.comparison import Comparison
-from nnunet_ramp.evaluation.nnunet_summary import OVERLAP_METRICS, overlap_metrics, save_summary, summarise
+from nnunet_ramp.evaluation.nnunet_summary import OVERLAP_METRICS, overlap_metrics, save_summary, summary_of
 from nnunet_ramp.evaluation.scores import METRICS, Evaluation, GroupScore
 from nnunet_ramp.storage.folders import VALIDATION
 from nnunet_ramp.tables import ENCODING, write_csv
@@ -68,7 +68,7 @@ def _summary(evaluation: Evaluation, comparison: Comparison | None) -> dict[str,
         values = {name: score.value(metric, unit) for metric, name in extra.items()}
         measured[score.case][score.structure] = overlap_metrics(score.overlap) | values
     metrics = (*OVERLAP_METRICS, *extra.values())
-    summary = summarise(measured, evaluation.predictions, evaluation.references, evaluation.keys, metrics)
+    summary = summary_of(measured, evaluation.predictions, evaluation.references, evaluation.keys, metrics)
     ours = {
         "unit": unit,
         "tolerance": evaluation.tolerance,

@@ -13,7 +13,7 @@ from PIL import Image
 from nnunet_ramp.annotation.table import Reading
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.formats import itk, nifti
-from nnunet_ramp.imaging.formats.readers import PICTURES
+from nnunet_ramp.imaging.formats.readers import PICTURES, read_raster
 from nnunet_ramp.imaging.grid import Grid, Header
 from nnunet_ramp.imaging.orientation import (
     REORIENTING_READER,
@@ -23,6 +23,7 @@ from nnunet_ramp.imaging.orientation import (
     squared,
     typical_axes,
 )
+from nnunet_ramp.imaging.verification import verify_written
 
 _VERY_DIFFERENT = 1.5
 
@@ -72,6 +73,7 @@ class Layout:
 
 
 def write_file(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
+    """Write an image in the format of its ending, and read it back. An `OSError` says that it is not whole."""
     if path.name.endswith((".nii", ".nii.gz")):
         nifti.write(path, voxels, grid)
     elif path.suffix in (".tif", ".tiff"):
@@ -86,6 +88,7 @@ def write_file(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
         Image.fromarray(stored).save(path)
     else:
         itk.write(path, voxels, grid)
+    verify_written(path, voxels, lambda written: read_raster(written).voxels)
 
 
 def side(grid: Grid) -> int:

@@ -1,12 +1,10 @@
 """A fully labelled copy of a dataset, with the missing structures filled in by a model."""
 
-import hashlib
 import pickle
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from nnunetv2.postprocessing.remove_connected_components import (
@@ -14,19 +12,25 @@ from nnunetv2.postprocessing.remove_connected_components import (
 )
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord
+from nnunet_ramp.annotation.table import CASE_LISTS, TABLE_KEY, AnnotationTable, CaseRecord
+from nnunet_ramp.arguments import as_list
 from nnunet_ramp.atomic import write_json
-from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.errors import RampError
 from nnunet_ramp.labelling.filling import OpenLabels, uncertainty
 from nnunet_ramp.labelling.review import REVIEW_FILE, Filled, Review, rank, write_review
 from nnunet_ramp.parallel import for_each_case, map_cases
 from nnunet_ramp.prediction.predictor import Predictor, find_device
-from nnunet_ramp.storage.dataset.ct_window import QUARTILES_KEY
-from nnunet_ramp.storage.dataset.publish import check_destination, staged_dataset
-from nnunet_ramp.storage.dataset.raw_dataset import CaseFiles, annotation_of, raw_cases
-from nnunet_ramp.storage.dataset.reader import LabelReader
-from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, make_splits
-from nnunet_ramp.storage.folders import RAW, Dataset, root
+from nnunet_ramp.storage.dataset.ct_window import ct_channels, measure_cases
+from nnunet_ramp.storage.dataset.publish import (
+    Description,
+    case_digest,
+    check_destination,
+    dataset_digest,
+    staged_dataset,
+)
+from nnunet_ramp.storage.dataset.raw_dataset import CaseFiles, OpenDataset
+from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, Splits, chosen_splits, make_splits
+from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.model.choice import DEFAULT_TRAINER, Choice, choose_models
 from nnunet_ramp.storage.model.trained_model import FINAL_CHECKPOINT, Fold, Model
 from nnunet_ramp.tables import aligned
@@ -59,7 +63,7 @@ def complete(
     *,
     trainer: str | None = None,
     plans: str | None = None,
-    folds: Sequence[Fold] = (),
+    folds: Fold | Sequence[Fold] = (),
     checkpoint: str = FINAL_CHECKPOINT,
     device: str | None = None,
     overwrite: bool = False,
@@ -69,46 +73,45 @@ def complete(
     Given labels stay as they are, and the table records the rest as model-labelled. Without configurations, the model
     is the choice of `find_best`, with its postprocessing, or else the only trained one.
     """
-    old = Dataset.find(dataset)
+    opened = OpenDataset.find_raw(dataset)
+    old, reader, ending = opened.dataset, opened.reader, opened.ending
     if new_id == old.id:
         raise RampError(f"The completed dataset needs an id of its own, and {new_id} is {old.name}. Choose another.")
-    if not old.has_raw:
-        raise RampError(f"The raw data of {old.name} is not in {root(RAW)}. Run this where it is.")
     name = old.name.partition("_")[2].removesuffix("Completed")[:90] + "Completed"
-    new = check_destination(new_id, name, overwrite=overwrite)
-    dataset_json, table = old.dataset_json(), annotation_of(old)
-    cases = _cases(old, dataset_json, table)
-    reader = LabelReader(dataset_json, next(iter(cases.values())).images[0])
+    dataset_json, table, cases = opened.dataset_json, opened.table, opened.files
+    has_ct = bool(ct_channels(dataset_json))
+    new = check_destination(new_id, name, overwrite=overwrite, ct=has_ct)
+    opened.check_cases_listed()
     structures = reader.scheme.structures
     unfinished = [case for case in cases if set(table.cases[case].annotated) != set(structures)]
     if not unfinished:
         raise RampError(f"Every case of {old.name} is annotated for every structure, so there is nothing to fill in.")
-    configurations = [configurations] if isinstance(configurations, str) else configurations
-    choice = choose_models(old, configurations, trainer, plans, folds, checkpoint)
+    choice = choose_models(old, as_list(configurations), trainer, plans, as_list(folds), checkpoint)
     _check_models(old, choice)
-    held = for_each_case(lambda case: _check_case(reader, cases[case]), cases, "Checking")
+    # Reading every case stops at a damaged file before the long work.
+    held = for_each_case(lambda case: opened.read_case(case)[2].present, cases, "Checking")
+    opened.check_labels_listed(held)
     always_there = {
         structure
         for structure in structures
-        if all(structure in held[case] for case in cases if structure in table.cases[case].scored)
+        if all(
+            held[c].intersection(opened.scheme.values[structure]) for c in cases if structure in table.cases[c].scored
+        )
     }
     predictor = Predictor(choice, find_device(device))
     steps = pickle.loads(choice.postprocessing.read_bytes())[1] if choice.postprocessing else []
-    ending = dataset_json["file_ending"]
 
     with staged_dataset(new_id, name, overwrite=overwrite) as folder:
-        for part in ("imagesTr", "labelsTr"):
-            (folder / part).mkdir()
         for_each_case(lambda case: _copy_case(case, cases[case], folder, ending), cases, "Copying")
 
         def fill(case: str) -> list[Filled]:
-            record, given = table.cases[case], reader.reference(cases[case].label)
+            record, (image, properties, given) = table.cases[case], opened.read_case(case)
             labels = OpenLabels(given.values, record, reader.scheme)
-            probabilities = predictor.probabilities(*_read_image(reader, cases[case], given.values.shape))
+            probabilities = predictor.probabilities(image, properties)
             result = labels.fill(probabilities, dataset_json.get("regions_class_order", ()))
             for step in steps:
                 result = labels.accept(result, keep_largest(result, **step))
-            reader.nnunet.write_seg(result, str(folder / "labelsTr" / f"{case}{ending}"), given.properties)
+            reader.write(folder / "labelsTr" / f"{case}{ending}", result, given.properties)
             beliefs, found = labels.beliefs(probabilities), []
             for structure in labels.missing:
                 mask = np.isin(result, reader.scheme.values[structure], kind="sort")
@@ -119,11 +122,7 @@ def complete(
 
         filled = dict(zip(unfinished, map_cases(fill, unfinished, "Predicting", workers=1), strict=True))
         records = {case: _completed(table.cases[case], filled.get(case, ()), structures) for case in cases}
-        new_table = AnnotationTable(cases=records, digest=_digest(folder), reading=table.reading)
-        kept = {k: v for k, v in dataset_json.items() if k not in ("dataset", "training", "test", QUARTILES_KEY)}
-        write_json(folder / "dataset.json", kept | {"numTraining": len(cases), TABLE_KEY: new_table.to_json()})
-        if splits := _splits(new_table):
-            write_json(folder / SPLITS_FILE, splits)
+        splits = _describe(folder, opened, records)
         review = rank(filled, table)
         write_review(folder / REVIEW_FILE, review)
     planning = f"nnUNetv2_plan_and_preprocess -d {new.id} --verify_dataset_integrity"
@@ -131,16 +130,6 @@ def complete(
     commands = planning, f"{training} -tr {DEFAULT_TRAINER}"
     stock = training if predictor.mirrors else f"{training} -tr nnUNetTrainerNoMirroring"
     return Completion(new, choice, review, len(splits), predictor.mirrors, commands, stock)
-
-
-def _cases(dataset: Dataset, dataset_json: Mapping[str, Any], table: AnnotationTable) -> dict[str, CaseFiles]:
-    cases = raw_cases(dataset.raw, dataset_json)
-    if odd := sorted(cases.keys() ^ table.cases.keys()):
-        raise RampError(
-            f"The images of {dataset.name} and its annotation table disagree on {some_of(odd)}. "
-            "Restore the files, or convert or annotate the dataset again."
-        )
-    return cases
 
 
 def _check_models(dataset: Dataset, choice: Choice) -> None:
@@ -153,14 +142,6 @@ def _check_models(dataset: Dataset, choice: Choice) -> None:
             )
 
 
-def _check_case(reader: LabelReader, files: CaseFiles) -> set[str]:
-    """Stop at a damaged file before the long work. Returns the structures that the case holds."""
-    labels = reader.reference(files.label).values
-    _read_image(reader, files, labels.shape)
-    values = set(np.unique(labels).tolist())
-    return {name for name, members in reader.scheme.values.items() if values.intersection(members)}
-
-
 def _copy_case(case: str, files: CaseFiles, folder: Path, ending: str) -> None:
     """Copies, not links: reviewers will edit the new dataset."""
     for channel, image in enumerate(files.images):
@@ -169,16 +150,6 @@ def _copy_case(case: str, files: CaseFiles, folder: Path, ending: str) -> None:
     for original, part in ((files.images[0], "imagesTr"), (files.label, "labelsTr")):
         if (spacing := original.with_name(f"{case}.json")).is_file():  # Where nnU-Net keeps a 3D TIFF's spacing.
             shutil.copyfile(spacing, folder / part / spacing.name)
-
-
-def _read_image(reader: LabelReader, files: CaseFiles, shape: tuple[int, ...]) -> tuple[Any, dict[str, Any]]:
-    try:
-        image, properties = reader.nnunet.read_images([str(path) for path in files.images])
-    except Exception as error:  # Each of nnU-Net's readers fails in its own library's way.
-        raise RampError(f"Cannot read {some_of(files.images)}: {str(error).strip()}") from None
-    if image.shape[1:] != shape:
-        raise RampError(f"{files.label} has the shape {shape}, and its image {image.shape[1:]}. Convert it again.")
-    return image, properties
 
 
 def _completed(record: CaseRecord, filled: Sequence[Filled], structures: tuple[str, ...]) -> CaseRecord:
@@ -191,16 +162,27 @@ def _completed(record: CaseRecord, filled: Sequence[Filled], structures: tuple[s
     )
 
 
-def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("*Tr/*")):
-        with path.open("rb") as file:
-            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+def _describe(folder: Path, old: OpenDataset, records: dict[str, CaseRecord]) -> Splits:
+    dataset_json = {key: value for key, value in old.dataset_json.items() if key not in (*CASE_LISTS, TABLE_KEY)}
+    write_json(folder / "dataset.json", dataset_json)
+    new = OpenDataset(folder)
+    digests = for_each_case(
+        lambda case: case_digest([*new.files[case].images, new.files[case].label]), records, "Hashing"
+    )
+    table = old.table.model_copy(update={"cases": records, "digest": dataset_digest(digests.values())})
+    splits = _splits(table, old)
+    Description(dataset_json, table, splits, measure_cases(new) if ct_channels(dataset_json) else ()).write(folder)
+    if not splits:
+        (folder / SPLITS_FILE).unlink()
+    return splits
 
 
-def _splits(table: AnnotationTable) -> list[dict[str, list[str]]]:
+def _splits(table: AnnotationTable, old: OpenDataset) -> Splits:
     """Stock nnU-Net scores a validation case on every structure, so one filled structure bars the whole case."""
+    if chosen := chosen_splits(old.splits_files, old.stored_table):
+        whole = {case for case, record in table.cases.items() if record.can_validate and not record.model_labelled}
+        folds = [fold | {"val": [case for case in fold["val"] if case in whole]} for fold in chosen]
+        return [fold for fold in folds if fold["val"]]
     barred = {
         case: record.model_copy(update={"model_labelled": record.annotated}) if record.model_labelled else record
         for case, record in table.cases.items()

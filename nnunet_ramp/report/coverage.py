@@ -18,7 +18,7 @@ class Coverage:
 def coverage(scans: Scans) -> dict[str, dict[str, Coverage]]:
     """By structure, then by source."""
     found: dict[str, dict[str, Coverage]] = {name: {} for name in scans.scheme.structures}
-    for source, cases in scans.sources.items():
+    for source, cases in scans.table.sources.items():
         records = [scans.table.cases[case] for case in cases]
         for name in found:
             found[name][source] = Coverage(

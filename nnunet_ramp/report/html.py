@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from nnunet_ramp.atomic import replacing
+from nnunet_ramp.atomic import write_text
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.report.coverage import coverage
 from nnunet_ramp.report.overlays import structure_colours
@@ -42,12 +42,11 @@ def write_page(template: str, path: Path, scans: Scans, **content: Any) -> Path:
     page = environment.get_template(template).render(
         today=date.today(),
         dataset=scans.dataset.name,
-        sources=scans.sources,
+        sources=scans.table.sources,
         colours=structure_colours(scans.scheme.structures),
         scheme=scans.scheme,
         coverage=coverage(scans),
         **content,
     )
-    with replacing(path) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+    write_text(path, page)
     return path

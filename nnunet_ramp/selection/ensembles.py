@@ -10,7 +10,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.parallel import for_each_case
-from nnunet_ramp.storage.dataset.reader import LabelReader
+from nnunet_ramp.storage.dataset.reader import CaseReader
 from nnunet_ramp.storage.model.trained_model import Model
 
 
@@ -20,7 +20,7 @@ def has_probabilities(predictions: Mapping[str, Path]) -> bool:
     )
 
 
-def write_ensemble(members: Mapping[Model, Mapping[str, Path]], reader: LabelReader, folder: Path) -> dict[str, Path]:
+def write_ensemble(members: Mapping[Model, Mapping[str, Path]], reader: CaseReader, folder: Path) -> dict[str, Path]:
     """`members` holds each model's predictions by case, with their probabilities beside them."""
     first = next(iter(members))
     labels = PlansManager(first.plans()).get_label_manager(first.dataset_json())
@@ -47,7 +47,6 @@ def write_ensemble(members: Mapping[Model, Mapping[str, Path]], reader: LabelRea
         mean /= len(members)
         mask = members[first][case]
         properties = pickle.loads(mask.with_name(f"{case}.pkl").read_bytes())
-        reader.nnunet.write_seg(labels.convert_probabilities_to_segmentation(mean), str(folder / mask.name), properties)
-        return folder / mask.name
+        return reader.write(folder / mask.name, labels.convert_probabilities_to_segmentation(mean), properties)
 
     return for_each_case(write, members[first], "Ensembling")

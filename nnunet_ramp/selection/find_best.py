@@ -4,35 +4,33 @@ import math
 import pickle
 import shlex
 import shutil
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.annotation.table import AnnotationTable
-from nnunet_ramp.atomic import replacing, write_json
+from nnunet_ramp.arguments import as_list
+from nnunet_ramp.atomic import replacing_folder, write_json, write_text
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.evaluation.metrics.bootstrap import Estimate, Observation, estimate
-from nnunet_ramp.evaluation.nnunet_summary import nnunet_keys, overlap_metrics, save_summary, summarise
+from nnunet_ramp.evaluation.nnunet_summary import overlap_summary, save_summary
 from nnunet_ramp.evaluation.references import Predictions, References, find_references
 from nnunet_ramp.evaluation.score_text import estimate_text
+from nnunet_ramp.evaluation.scoring import Counts, overlaps_of, score_cases
 from nnunet_ramp.parallel import for_each_case
 from nnunet_ramp.selection.ensembles import has_probabilities, write_ensemble
 from nnunet_ramp.selection.postprocessing import (
-    Counts,
     Decision,
     Step,
     apply_steps,
     choose_steps,
-    count_overlaps,
     keep_largest,
     mean_dice,
     validated_structures,
 )
-from nnunet_ramp.storage.dataset.reader import LabelReader
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
+from nnunet_ramp.storage.dataset.reader import CaseReader
 from nnunet_ramp.storage.folders import Dataset, read_json
 from nnunet_ramp.storage.model.choice import (
     DEFAULT_TRAINER,
@@ -84,11 +82,11 @@ class Selection:
 
 def find_best(
     dataset: int | str,
-    configurations: Sequence[str] = (),
+    configurations: str | Sequence[str] = (),
     *,
-    trainers: Sequence[str] = (),
-    plans: Sequence[str] = (),
-    folds: Sequence[Fold] = (),
+    trainers: str | Sequence[str] = (),
+    plans: str | Sequence[str] = (),
+    folds: Fold | Sequence[Fold] = (),
     ensembles: bool = True,
 ) -> Selection:
     """Rank the trained models and their pairs by cross-validation Dice, and choose the winner's postprocessing.
@@ -96,14 +94,14 @@ def find_best(
     Predictions stay unmasked, and each case is scored on its annotated structures. By default this takes every
     validated model and fold, but on partial labels no stock trainer's. An earlier result stays until the new is whole.
     """
-    found = Dataset.find(dataset)
-    dataset_json = found.dataset_json()
-    models = matching_models(found, configurations, trainers, plans)
-    models, notes = _competing(dataset_json, models, named=bool(trainers))
-    models, chosen_folds, on_folds = _validated(found, models, folds, named=bool(configurations))
+    opened = OpenDataset.find(dataset)
+    found, dataset_json = opened.dataset, opened.dataset_json
+    models = matching_models(found, as_list(configurations), as_list(trainers), as_list(plans))
+    models, notes = _competing(opened, models, named=bool(trainers))
+    models, chosen_folds, on_folds = _validated(found, models, as_list(folds), named=bool(configurations))
     notes += on_folds
-    predictions, references = _gather(found, models, chosen_folds)
-    reader = LabelReader(dataset_json, next(iter(references.files.values())))
+    predictions, references = _gather(opened, models, chosen_folds)
+    reader = opened.reader
     pairs = list(combinations([m for m in models if has_probabilities(predictions[m])], 2)) if ensembles else []
     if ensembles and len(models) > 1:
         notes += [
@@ -114,36 +112,32 @@ def find_best(
         ]
 
     def candidate(members: tuple[Model, ...], counts: Counts) -> Candidate:
-        patients = {case: case if each.patient is None else each.patient for case, each in references.records.items()}
         dice = estimate(
-            Observation(overlap.dice, case, patients[case], name)
+            Observation(overlap.dice, case, references.records[case].patient_key(case), name)
             for case, scored in counts.items()
             for name, overlap in scored.items()
         )
         return Candidate(members, dice, mean_dice(counts, reader.scheme.structures))
 
     folder = found.results / SELECTION_FOLDER
-    scratch = folder.with_name(f".unfinished-{uuid.uuid4().hex[:8]}-{folder.name}")
-    try:
-        scratch.mkdir()
+    with replacing_folder(folder) as scratch:
         files: dict[tuple[Model, ...], Mapping[str, Path]] = {(model,): predictions[model] for model in models}
-        counts = {key: count_overlaps(reader, each, references, (), "Scoring") for key, each in files.items()}
+        counts = {key: score_cases(reader, each, references, overlaps_of) for key, each in files.items()}
         validated = validated_structures(counts[(models[0],)])
         if not validated:
             raise RampError("No validation case holds an annotated structure, so there is nothing to choose by.")
         for number, pair in enumerate(pairs):
             members = {model: predictions[model] for model in pair}
             files[pair] = write_ensemble(members, reader, scratch / "ensembles" / str(number))
-            counts[pair] = count_overlaps(reader, files[pair], references, (), "Scoring")
+            counts[pair] = score_cases(reader, files[pair], references, overlaps_of)
         ranked = sorted((candidate(*item) for item in counts.items()), key=lambda each: -each.dice.mean)
         best = ranked[0].models
         decisions = choose_steps(reader, files[best], references, counts[best], dataset_json)
         steps = [decision.step for decision in decisions if decision.adopted]
         final = _write_postprocessed(reader, files[best], steps, scratch / "postprocessed")
-        final_counts = count_overlaps(reader, final, references, (), "Scoring")
-        measured = {case: {name: overlap_metrics(o) for name, o in each.items()} for case, each in final_counts.items()}
+        final_counts = score_cases(reader, final, references, overlaps_of)
         final = {case: folder / path.relative_to(scratch) for case, path in final.items()}
-        summary = summarise(measured, final, references.files, nnunet_keys(dataset_json))
+        summary = overlap_summary(final_counts, final, references.files, dataset_json)
         save_summary(summary, scratch / "postprocessed" / "summary.json")
         if unseen := [name for name in reader.scheme.structures if name not in validated]:
             notes.append(f"No validation case holds {some_of(unseen, 30)}. Nothing here shows that a model finds it.")
@@ -157,18 +151,13 @@ def find_best(
         _write_choice(selection, scratch)
         if pairs:
             shutil.rmtree(scratch / "ensembles")
-        if folder.exists():
-            shutil.rmtree(folder)
-        scratch.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     _write_instructions(found, selection, models, ensembles)
     return selection
 
 
-def _competing(dataset_json: Mapping[str, Any], models: list[Model], named: bool) -> tuple[list[Model], list[str]]:
+def _competing(opened: OpenDataset, models: list[Model], named: bool) -> tuple[list[Model], list[str]]:
     """A stock model can learn to draw only each source's own structure, and would win, as no score shows that."""
-    table, scheme = AnnotationTable.from_dataset_json(dataset_json), LabelScheme.from_dataset_json(dataset_json)
+    table, scheme = opened.stored_table, opened.scheme
     partial = table and any(set(each.annotated) != set(scheme.structures) for each in table.cases.values())
     misled = [model for model in models if partial and not model.heeded_table]
     reason = "has learnt that unannotated structures are background, which these scores cannot show"
@@ -222,11 +211,11 @@ def _validated(
 
 
 def _gather(
-    dataset: Dataset, models: Sequence[Model], folds: Sequence[int]
+    opened: OpenDataset, models: Sequence[Model], folds: Sequence[int]
 ) -> tuple[dict[Model, dict[str, Path]], References]:
     gathered = {model: model.cross_validation_predictions(folds) for model in models}
     everything = {case: path for found in gathered.values() for case, path in found.items()}
-    references = find_references(dataset, Predictions(everything, from_validation=True), None, None, True)
+    references = find_references(opened, Predictions(everything, from_validation=True), None, None, True)
     # A stock trainer also validates the cases that ours leave out.
     cases = [case for case, record in references.records.items() if record.can_validate]
     if not cases:
@@ -246,14 +235,13 @@ def _gather(
 
 
 def _write_postprocessed(
-    reader: LabelReader, predictions: Mapping[str, Path], steps: Sequence[Step], folder: Path
+    reader: CaseReader, predictions: Mapping[str, Path], steps: Sequence[Step], folder: Path
 ) -> dict[str, Path]:
     folder.mkdir()
 
     def write(case: str) -> Path:
         prediction, path = reader.prediction(predictions[case]), folder / predictions[case].name
-        reader.nnunet.write_seg(apply_steps(steps, prediction.values), str(path), prediction.properties)
-        return path
+        return reader.write(path, apply_steps(steps, prediction.values), prediction.properties)
 
     return for_each_case(write, predictions, "Postprocessing")
 
@@ -307,8 +295,7 @@ def _write_instructions(dataset: Dataset, selection: Selection, models: Sequence
         },
     }
     write_json(dataset.results / "inference_information.json", information)
-    with replacing(dataset.results / "inference_instructions.txt") as scratch:
-        scratch.write_text("".join(f"{command}\n" for command in selection.commands), encoding="utf-8")
+    write_text(dataset.results / "inference_instructions.txt", "".join(f"{line}\n" for line in selection.commands))
 
 
 def selection_text(selection: Selection) -> str:

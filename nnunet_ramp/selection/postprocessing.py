@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,12 @@ from nnunetv2.postprocessing.remove_connected_components import (
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import CaseRecord
 from nnunet_ramp.errors import some_of
-from nnunet_ramp.evaluation.metrics.overlap import Overlap, overlaps
 from nnunet_ramp.evaluation.nnunet_summary import mean_of
-from nnunet_ramp.evaluation.references import References, read_pair
-from nnunet_ramp.parallel import for_each_case
-from nnunet_ramp.storage.dataset.reader import LabelReader, Labels
+from nnunet_ramp.evaluation.references import References
+from nnunet_ramp.evaluation.scoring import Counts, overlaps_of, score_cases
+from nnunet_ramp.storage.dataset.reader import CaseReader, Labels
 
 FOREGROUND = "all structures together"
-Counts = Mapping[str, Mapping[str, Overlap]]
-"""By case, then by each structure that is scored in it."""
 
 
 @dataclass(frozen=True)
@@ -66,28 +64,12 @@ def candidate_steps(dataset_json: Mapping[str, Any]) -> list[Step]:
     written = dict(zip(scheme.structures, map(int, order), strict=True))
     steps = []
     for name, members in scheme.values.items():
-        parents = [
-            other
-            for other, outer in scheme.values.items()
-            if set(members) < set(outer) and written[other] not in members
-        ]
-        parent = min(parents, key=lambda other: len(scheme.values[other]), default=None)
+        parent = next((outer for outer in scheme.hierarchy.around(name) if written[outer] not in members), None)
         steps.append(Step(name, members, 0 if parent is None else written[parent]))
     everything = tuple(sorted({value for step in steps for value in step.values}))
     if any(set(step.values) == set(everything) for step in steps):
         return steps
     return [Step(FOREGROUND, everything), *steps]
-
-
-def count_overlaps(
-    reader: LabelReader, predictions: Mapping[str, Path], references: References, steps: Sequence[Step], task: str
-) -> Counts:
-    def count(case: str) -> dict[str, Overlap]:
-        prediction, reference = read_pair(reader, predictions[case], references.files[case])
-        found = overlaps(apply_steps(steps, prediction.values), reference.values, reader.scheme)
-        return {name: found[name] for name in references.records[case].scored}
-
-    return for_each_case(count, predictions, task)
 
 
 def mean_dice(counts: Counts, structures: Iterable[str]) -> dict[str, float]:
@@ -100,7 +82,7 @@ def validated_structures(counts: Counts) -> set[str]:
 
 
 def choose_steps(
-    reader: LabelReader,
+    reader: CaseReader,
     predictions: Mapping[str, Path],
     references: References,
     counts: Counts,
@@ -114,7 +96,8 @@ def choose_steps(
             decisions[step] = Decision(step, False, reason)
     dice, adopted = mean_dice(counts, scheme.structures), list[Step]()
     for together in _independent_groups([step for step in steps if step not in decisions], scheme):
-        tried = count_overlaps(reader, predictions, references, [*adopted, *together], "Trying postprocessing")
+        trial = partial(apply_steps, [*adopted, *together])
+        tried = score_cases(reader, predictions, references, overlaps_of, trial, "Trying postprocessing")
         after = mean_dice(tried, scheme.structures)
         for step in together:
             touched = [name for name in scheme.structures if name in step.touched(scheme)]

@@ -15,6 +15,8 @@ VALIDATION = "validation"
 """In a fold: predictions of fully annotated cases, which stock commands may score, and the summary of all cases."""
 PARTIAL_VALIDATION = "validation_partial"
 """In a fold: predictions of the other validation cases, out of the stock commands' sight."""
+TRAINING_LOCK = ".training.lock"
+"""In a fold: the file that a training holds a `filelock.FileLock` on for as long as it runs."""
 
 
 def root(variable: str) -> Path:
@@ -43,8 +45,10 @@ class Dataset:
     name: str
 
     @classmethod
-    def find(cls, dataset: int | str) -> Self:
+    def find(cls, dataset: "int | str | Dataset") -> Self:
         """By id (`501`) or by name (`Dataset501_Thorax`)."""
+        if isinstance(dataset, Dataset):
+            return cls(dataset.name)
         match = re.fullmatch(r"(\d+)|Dataset(\d+)_.*", str(dataset))
         if match is None:
             raise RampError(f"'{dataset}' is neither a dataset id such as 501 nor a name such as Dataset501_Thorax.")

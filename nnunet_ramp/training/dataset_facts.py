@@ -1,16 +1,14 @@
 """The facts about a dataset from which a recipe is chosen."""
 
-import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.annotation.sides import named_for_a_side
 from nnunet_ramp.recipe.adaptation import Situation
 from nnunet_ramp.training.data.preprocessed import Case
 
-# English and Latin, and the short forms of radiotherapy and cardiology.
-_SIDE_WORDS = {"l", "r", "lt", "rt", "lv", "rv", "la", "ra", "sin", "dex", "sinister", "sinistra", "dexter", "dextra"}
 _MOSTLY = 0.8
 
 
@@ -30,15 +28,6 @@ def situation_of(
         ),
         regions=scheme.has_regions,
         cascade=cascade,
-    )
-
-
-def named_for_a_side(name: str) -> bool:
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-    # The L in "L3" numbers a lumbar vertebra.
-    words = [word for word in words if word != "l" or not re.search(r"(?<![a-z])l\d", name, re.IGNORECASE)]
-    return any(
-        word in _SIDE_WORDS or re.search("^(left|right)|(left|right)$", word) for word in words if word != "cleft"
     )
 
 

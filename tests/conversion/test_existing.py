@@ -11,7 +11,7 @@ from nnunet_ramp.annotation.table import SliceRange
 from nnunet_ramp.conversion.annotate import annotate
 from nnunet_ramp.conversion.merge import merge
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.storage.dataset.raw_dataset import annotation_of
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from tests.support import phantoms, stock
 from tests.support.scan_files import (
     HEART,
@@ -25,6 +25,7 @@ from tests.support.scan_files import (
     pixels,
     same,
     save,
+    stored_records,
 )
 
 pytestmark = pytest.mark.usefixtures("user_folder")
@@ -97,7 +98,7 @@ def test_a_sources_own_table_is_believed():
     }
     values = {"x": HEART + 2 * LUNG, "y": HEART * 0, "z": HEART * 0}
     write_raw("Dataset001_A", {"heart": 1, "lung": 2}, values, ramp={"format": 1, "cases": cases})
-    assert dataset_json(merge([1], 2))["ramp"]["cases"] == {
+    assert stored_records(merge([1], 2)) == {
         "A_x": cases["x"] | {"source": "A", "patient": 1},
         "A_y": cases["y"] | {"source": "A", "patient": 1, "empty": ["heart"]},
         "A_z": cases["z"] | {"source": "A"},
@@ -140,13 +141,13 @@ def test_annotate_asks_what_a_missing_label_means():
     assert contents(folder) == before
 
     result = annotate(1, missing={"": "unknown", "heart": "absent"})
-    assert [record.annotated for record in annotation_of(result.dataset).cases.values()] == [
+    assert [record.annotated for record in OpenDataset.find(result.dataset).table.cases.values()] == [
         ("heart", "lung"),
         ("heart",),
         ("heart",),
     ]
     changed = {path.name for path, content in contents(folder).items() if before.get(path) != content}
-    assert changed == {"dataset.json", "splits_final.json"}
+    assert changed == {"dataset.json", "splits_final.json", "case_names.json"}
     with pytest.raises(RampError, match="--overwrite"):
         annotate(1, missing="absent")
     assert annotate(1, overwrite=True).table == result.table

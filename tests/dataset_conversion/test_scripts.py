@@ -14,7 +14,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from nnunet_ramp import inspect
-from nnunet_ramp.storage.dataset.raw_dataset import annotation_of
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import Dataset, read_json
 from tests.support import stock
 
@@ -60,7 +60,7 @@ def read(path):
 def assert_labels_lie_on_images(dataset, ending=".nii.gz"):
     """Training labels hold exactly what the table lists, and test labels hold everything."""
     structures = list(dataset.dataset_json()["labels"])[1:]
-    expected = {("Tr", case): record.annotated for case, record in annotation_of(dataset).cases.items()}
+    expected = {("Tr", case): record.annotated for case, record in OpenDataset.find(dataset).table.cases.items()}
     expected |= {("Ts", case): structures for case in held_out(dataset)}
     for (part, case), annotated in expected.items():
         image = read(dataset.raw / f"images{part}" / f"{case}_0000{ending}")
@@ -75,7 +75,7 @@ def held_out(dataset):
 
 def by_source(dataset):
     sources = {}
-    for case, record in annotation_of(dataset).cases.items():
+    for case, record in OpenDataset.find(dataset).table.cases.items():
         sources.setdefault(record.source, []).append(case.removeprefix(f"{record.source}_"))
     return sources
 
@@ -104,11 +104,11 @@ def test_acdc_hides_labels_by_patient_and_keeps_a_test_set(script, download, cap
         assert not {case[-18:-8] for case in split["train"]} & {case[-18:-8] for case in split["val"]}
 
     ranges = {"right_ventricle": (1, 3), "myocardium": (2, 4), "left_ventricle": (3, 5)}
-    for record in annotation_of(dataset).cases.values():
+    for record in OpenDataset.find(dataset).table.cases.values():
         hidden = {name: span for name, span in ranges.items() if name not in record.annotated}
         assert {name: (span.start, span.stop) for name, span in record.presence.items()} == hidden
 
-    assert inspect(1, cases=[next(iter(annotation_of(dataset).cases))]).summary in printed
+    assert inspect(1, cases=[next(iter(OpenDataset.find(dataset).table.cases))]).summary in printed
     assert [path.name for path in dataset.raw.parent.iterdir()] == [dataset.name]
     stock.plan_and_preprocess(1, verify=True)
     assert "warning" not in capsys.readouterr().out.lower()
@@ -123,7 +123,7 @@ def test_the_seed_picks_the_training_patients_and_never_the_test_set(script, dow
     assert [len(cases) for cases in by_source(first).values()] == [2, 4, 2]
     assert by_source(first) == by_source(again) != by_source(other)
     assert held_out(first) == held_out(other)
-    assert not any(record.presence for record in annotation_of(first).cases.values())
+    assert not any(record.presence for record in OpenDataset.find(first).table.cases.values())
 
 
 def test_oblique_test_scans_are_turned_like_the_training_scans(script, download, tmp_path):
@@ -163,7 +163,7 @@ def test_mmwhs(script, download, modality):
     (case,) = held_out(partial)
     image, labels = read(partial.raw / f"imagesTs/{case}_0000.nii.gz"), read(partial.raw / f"labelsTs/{case}.nii.gz")
     assert [np.unique(image[labels == value]).tolist() for value in (1, 2, 3)] == [[300], [500], [200]]
-    record = next(own for own in annotation_of(partial).cases.values() if own.source == "only_left_ventricle")
+    record = next(own for own in OpenDataset.find(partial).table.cases.values() if own.source == "only_left_ventricle")
     assert (record.presence["left_atrium"].start, record.presence["left_atrium"].stop) == (2, 4)
 
 
@@ -200,7 +200,7 @@ def test_decathlon(script, download, tmp_path, channels):
     assert dataset.name == "Dataset001_Prostate"
     assert list(dataset.dataset_json()["channel_names"].values()) == channels
     assert dataset.dataset_json()["labels"] == {"background": 0, "pz": 1, "non_enhancing_tumor": 2}
-    assert annotation_of(dataset).cases["complete_organ_02"].empty == ("non_enhancing_tumor",)
+    assert OpenDataset.find(dataset).table.cases["complete_organ_02"].empty == ("non_enhancing_tumor",)
     assert_labels_lie_on_images(dataset)
     for stem in ("imagesTr/complete_organ_01", "imagesTs/test_organ_05"):
         first, last = (read(dataset.raw / f"{stem}_{index:04d}.nii.gz") for index in (0, len(channels) - 1))
@@ -234,7 +234,9 @@ def test_jsrt(script, download, raw):
     points = ([20, 20, 50], [48, 16, 34])
     assert (image[points].tolist(), labels[points].tolist()) == ([150, 250, 350], [1, 2, 3])
     assert np.bincount(labels.ravel())[1:].tolist() == [32 * 16, 32 * 16, 12 * 20]
-    heart, record = next(item for item in annotation_of(dataset).cases.items() if item[1].source == "only_heart")
+    heart, record = next(
+        item for item in OpenDataset.find(dataset).table.cases.items() if item[1].source == "only_heart"
+    )
     assert np.array_equal(read(dataset.raw / "labelsTr" / f"{heart}.png"), labels * (labels == 3))
     assert record.presence == {"left_lung": True, "right_lung": True}
 

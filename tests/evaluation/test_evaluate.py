@@ -13,7 +13,7 @@ from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.evaluation.nnunet_summary import write_summary
-from nnunet_ramp.storage.dataset.raw_dataset import annotation_of, reference_labels
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import Dataset
 from tests.support.phantoms import ONE_EACH, STRUCTURES, edit_json, write_dataset, write_image
 from tests.support.results import as_regions, edit_record, maps_in, plan, read, rewrite, without, write_results
@@ -124,9 +124,11 @@ def test_on_full_labels_the_summary_is_nnunets_own(workspace, tmp_path, regions)
         stock = compute_metrics_on_folder(
             str(raw / "labelsTr"), str(folder), None, SimpleITKIO(), ".nii.gz", keys, ignore
         )
-    references = reference_labels(dataset)
+    references = OpenDataset.find(dataset).label_files
     predictions = {case: folder / path.name for case, path in references.items()}
-    ours = write_summary(predictions, references, annotation_of(dataset), dataset.dataset_json(), tmp_path / "s.json")
+    ours = write_summary(
+        predictions, references, OpenDataset.find(dataset).table, dataset.dataset_json(), tmp_path / "s.json"
+    )
     assert ours == load_summary_json(tmp_path / "s.json")
     assert ours["metric_per_case"] == stock["metric_per_case"]
     assert ours["foreground_mean"] == pytest.approx(stock["foreground_mean"])
@@ -134,7 +136,12 @@ def test_on_full_labels_the_summary_is_nnunets_own(workspace, tmp_path, regions)
 
 def test_a_structure_that_no_case_scores_is_left_out_of_the_mean(raw, tmp_path):
     predictions, dataset = {"case_000": raw / "labelsFull/case_000.png"}, Dataset.find(1)
-    arguments = reference_labels(dataset), annotation_of(dataset), dataset.dataset_json(), tmp_path / "s.json"
+    arguments = (
+        OpenDataset.find(dataset).label_files,
+        OpenDataset.find(dataset).table,
+        dataset.dataset_json(),
+        tmp_path / "s.json",
+    )
     summary = write_summary(predictions, *arguments)
     assert summary["foreground_mean"]["Dice"] == 1
     assert math.isnan(summary["mean"][3]["Dice"])

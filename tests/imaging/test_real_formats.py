@@ -1,6 +1,5 @@
 """Files from real scanners and tools convert voxel for voxel."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 import SimpleITK as sitk
 
 from nnunet_ramp.prediction.prepare import prepare
-from tests.support.scan_files import converted, labels, laid_on, pixels, refusal, same, stored
+from tests.support.scan_files import converted, labels, laid_on, pixels, refusal, same, stored, stored_records
 
 pytestmark = [pytest.mark.real_data, pytest.mark.usefixtures("user_folder")]
 
@@ -74,4 +73,4 @@ def test_per_organ_masks(link):
     result = converted(body + 'empty = "absent"', names, channels=["CT"])
     same(pixels(result), expected(result, "ct.nii.gz"))
     same(labels(result), np.sum([value * expected(result, f"masks/{n}.nii.gz") for value, n in enumerate(names, 1)], 0))
-    assert len(json.loads((result.dataset.raw / "dataset.json").read_text())["ramp"]["cases"]["a_1"]["empty"]) == 77
+    assert len(stored_records(result)["a_1"]["empty"]) == 77

@@ -19,7 +19,7 @@ from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.labelling.complete import complete, completion_text
 from nnunet_ramp.labelling.filling import OpenLabels, uncertainty
 from nnunet_ramp.selection.find_best import find_best
-from nnunet_ramp.storage.dataset.raw_dataset import annotation_of
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import folders_with_id
 from nnunet_ramp.storage.model.trained_model import Model
 from nnunet_ramp.training.configure import configure
@@ -89,7 +89,7 @@ def test_missing_structures_come_from_the_model_and_are_never_scored(trained, tm
     assert snapshot(new / "imagesTr") == snapshot(trained.raw / "imagesTr")
     predict(completion.choice.models[0].folder, [0, 1], trained.raw / "imagesTr", tmp_path)
     old_labels, new_labels, predicted = maps_in(trained.raw / "labelsTr"), maps_in(new / "labelsTr"), maps_in(tmp_path)
-    old_table, new_table = annotation_of(trained), annotation_of(completion.dataset)
+    old_table, new_table = OpenDataset.find(trained).table, OpenDataset.find(completion.dataset).table
     for case, old in old_table.cases.items():
         now = new_table.cases[case]
         assert (now.annotated, set(now.scored)) == (STRUCTURES, set(old.annotated))
@@ -151,7 +151,7 @@ def test_the_printed_training_leaves_no_case_name_in_a_prediction_folder(trained
     predict(model.folder, [0], scans, output)
     assert {"new.png", "dataset.json", "plans.json"} <= {path.name for path in output.iterdir()}
     written = b"".join(path.read_bytes() for path in output.iterdir())
-    assert [case for case in annotation_of(trained).cases if case.encode() in written] == []
+    assert [case for case in OpenDataset.find(trained).table.cases if case.encode() in written] == []
 
 
 def test_by_default_it_uses_the_choice_of_find_best_with_its_postprocessing(trained):
@@ -177,7 +177,7 @@ def test_a_cascade_with_regions_and_the_ignore_label(cascade, tmp_path):
     assert completion.commands[-1].startswith("nnUNetv2_train 2 3d_fullres all")
     old, new = maps_in(cascade.raw / "labelsTr"), maps_in(completion.dataset.raw / "labelsTr")
     scheme = LabelScheme.from_dataset_json(cascade.dataset_json())
-    for case, was in annotation_of(cascade).cases.items():
+    for case, was in OpenDataset.find(cascade).table.cases.items():
         for members in ((4,), *(scheme.values[name] for name in was.annotated)):
             assert np.array_equal(np.isin(new[case], members), np.isin(old[case], members))
     first, second = completion.choice.stages()
@@ -205,7 +205,7 @@ def as_stock_model(dataset):
         (as_stock_model, {}, "learnt that unannotated structures are background"),
         (lambda dataset: edit_record(dataset.raw, "case_000", source="other"), {}, "other data"),
         (lambda dataset: (dataset.raw / "imagesTr/case_007_0000.png").write_bytes(b""), {}, "case_007_0000"),
-        (lambda dataset: (dataset.raw / "imagesTr/case_007_0000.png").unlink(), {}, "disagree on case_007"),
+        (lambda dataset: (dataset.raw / "imagesTr/case_007_0000.png").unlink(), {}, "differ in these cases: case_007"),
         (lambda dataset: next(dataset.results.glob("*long/fold_1/*final.pth")).write_bytes(b"PK"), {}, "fold_1"),
         (None, {"folds": [3]}, "no checkpoint_final.pth in fold 3"),
         (None, {"device": "gpu"}, "no device 'gpu'"),

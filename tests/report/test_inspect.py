@@ -82,7 +82,7 @@ def test_slices_are_shown_as_a_radiologist_expects(reader, stored):
     expected = sitk.GetArrayFromImage(sitk.ReadImage(folder / "labelsTr" / "case_000.nii.gz"))
     rewrite(folder, "case_000", lambda image: sitk.DICOMOrient(image, stored))
     edit_json(folder / "dataset.json", lambda content: content.update(overwrite_image_reader_writer=reader))
-    scans = Scans(Dataset.find(1))
+    scans = Scans.find_raw(Dataset.find(1))
     labels, grid = scans.label_map(scans.files["case_000"].label)
     plane = fullest_plane(grid, labels > 0)
     assert plane.letters == ("A", "R")
@@ -99,7 +99,7 @@ def test_ct_is_windowed_around_its_structures():
     rewrite(folder, "case_000", lambda image: sitk.Cast(image, sitk.sitkInt16) * 10 - 1200, ["imagesTr"])
     quartiles = {"0": {"left_ball": [40, 80], "bar": [-20, 10]}}
     edit_json(folder / "dataset.json", lambda content: content.update(ramp_ct_quartiles=quartiles))
-    image, _ = Scans(Dataset.find(1)).image("case_000")
+    image, _ = Scans.find_raw(Dataset.find(1)).image("case_000")
     assert (image.min(), image.max()) == (-220, 280)
 
 
@@ -118,13 +118,13 @@ def test_both_ends_of_a_range_are_shown():
 
 def test_a_mixed_sample_takes_each_structure_from_its_own_case():
     write_dataset(1)
-    scans, rng = Scans(Dataset.find(1)), np.random.default_rng(0)
+    scans, rng = Scans.find_raw(Dataset.find(1)), np.random.default_rng(0)
     drawn = draw_cases(scans, rng)
     assert sorted(name for names in drawn.values() for name in names) == sorted(STRUCTURES)
     sample = mix(scans, drawn, rng)
     images = []
     for case, (name,) in drawn.items():
-        image, mask = scans.image(case)[0][0], scans.mask(scans.labels(case), name)[0]
+        image, mask = scans.image(case)[0][0], scans.mask(scans.labels(case).values, name)[0]
         images.append((image - image.mean()) / image.std())
         np.testing.assert_allclose(sample.target[name], mask, atol=1e-6)
         np.testing.assert_allclose(sample.image[mask], images[-1][mask], atol=1e-4)

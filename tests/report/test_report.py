@@ -58,7 +58,7 @@ def shift_output(model, value, by, checkpoint="checkpoint_final.pth"):
 
 
 def only_run(model):
-    (run,) = runs_of(Scans(Dataset.find(7)), Model(model))
+    (run,) = runs_of(Scans.find_raw(Dataset.find(7)), Model(model))
     return run
 
 

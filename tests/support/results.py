@@ -12,7 +12,8 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import without_case_names
 from nnunet_ramp.evaluation.nnunet_summary import write_summary
 from nnunet_ramp.evaluation.stock_cases import stock_may_score
-from nnunet_ramp.storage.dataset.raw_dataset import annotation_of, nnunet_reader, reference_labels
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
+from nnunet_ramp.storage.dataset.reader import nnunet_reader
 from nnunet_ramp.storage.dataset.splits import make_splits
 from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION, Dataset
 from tests.support.phantoms import edit_json, write_image
@@ -85,7 +86,11 @@ def plan(dataset_id, names=("a", "b")):
 def write_results(dataset_id, configuration, predict=lambda labels, case: labels, *, npz=True, trainer=TRAINER):
     """Every fold of a model that predicts `predict(full labels, case)`. It is least sure of background."""
     dataset = Dataset.find(dataset_id)
-    dataset_json, table, references = dataset.dataset_json(), annotation_of(dataset), reference_labels(dataset)
+    dataset_json, table, references = (
+        dataset.dataset_json(),
+        OpenDataset.find(dataset).table,
+        OpenDataset.find(dataset).label_files,
+    )
     scheme, splits, ending = (
         LabelScheme.from_dataset_json(dataset_json),
         make_splits(table),

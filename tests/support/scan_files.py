@@ -83,6 +83,11 @@ def dataset_json(result):
     return json.loads((result.dataset.raw / "dataset.json").read_text())
 
 
+def stored_records(result):
+    names = json.loads((result.dataset.raw / "case_names.json").read_text())
+    return dict(zip(names, dataset_json(result)["ramp"]["cases"], strict=True))
+
+
 def stored(result, case="a_1", channel=None):
     """The case's label file, or one of its channels."""
     name = f"labelsTr/{case}" if channel is None else f"imagesTr/{case}_{channel:04d}"
@@ -98,7 +103,7 @@ def pixels(result, case="a_1", channel=0):
 
 
 def as_nnunet_reads(result, path):
-    from nnunet_ramp.storage.dataset.raw_dataset import nnunet_reader
+    from nnunet_ramp.storage.dataset.reader import nnunet_reader
 
     array, properties = nnunet_reader(dataset_json(result), path).read_images([str(path)])
     return array[0], properties

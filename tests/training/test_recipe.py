@@ -4,6 +4,7 @@ import math
 import pytest
 from typer.testing import CliRunner
 
+from nnunet_ramp.annotation.sides import named_for_a_side
 from nnunet_ramp.cli import app
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.adaptation import Situation, adapted
@@ -11,7 +12,6 @@ from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import DEFAULT, Recipe
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.training.configure import configure
-from nnunet_ramp.training.dataset_facts import named_for_a_side
 from tests.support import phantoms, stock
 from tests.training.trainers import FLAT, short, trainer_for
 

@@ -36,9 +36,9 @@ def weigh(
 ) -> tuple[dict[str, Any], list[str]]:
     """The record's `annotated`, `empty` and `presence`, and the structures whose empty outline is ambiguous."""
     annotated, without_voxel, ambiguous = [], [], []
-    for name, values in scheme.values.items():
+    for name in scheme.structures:
         label = weak.get(name)
-        inner = [other for other, own in scheme.values.items() if other == name or set(own) < set(values)]
+        inner = [name, *scheme.hierarchy.inside(name)]
         boxes = [box for other in inner if other in outlines and (box := outlines[other].box)]
         meaning = outlines[name].meaning(label, empty.get(name)) if name in outlines else "unknown"
         said = f"The weak label of {name} in {case} says"

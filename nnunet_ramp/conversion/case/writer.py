@@ -1,6 +1,5 @@
 """One case, from its files to the dataset's. This is a worker's job, and all that it returns is small."""
 
-import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from nnunet_ramp.imaging.mask_placement import Patch, scale
 from nnunet_ramp.imaging.mask_values import Key
 from nnunet_ramp.imaging.orientation import orientation_code, reader_axes
 from nnunet_ramp.storage.dataset.ct_window import CaseIntensity, measure_intensity
+from nnunet_ramp.storage.dataset.publish import case_digest
 
 _FATES = {"absent": "taken for the whole", "unknown": "dropped"}
 
@@ -129,7 +129,7 @@ class Store:
             for index, own in enumerate(channels)
         ]
         files.append(self.layout.write(self.folder / "labelsTr" / case.name, labels, grid))
-        outcome.digest = digest_of(files)
+        outcome.digest = case_digest(files)
 
         stored, seen = self.layout.axes(header.grid), reader_axes(files[0], self.layout.reader)
         presence = {
@@ -143,11 +143,3 @@ class Store:
             # NIfTI keeps the spacing in single precision, and nnU-Net gives pictures this one.
             spacing = [999, 1, 1] if grid.is_2d else grid.spacing.astype(np.float32).tolist()
             outcome.intensity = measure_intensity(channels, labels, spacing, self.scheme).permuted(seen.order)
-
-
-def digest_of(files: list[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 
+from nnunet_ramp.annotation.table import reading_in
 from nnunet_ramp.conversion.case.outlines import named_segments
 from nnunet_ramp.conversion.checks import check_names
 from nnunet_ramp.conversion.sources.file_source import Case, find_cases
-from nnunet_ramp.conversion.sources.nnunet_source import RawDataset, existing_cases
+from nnunet_ramp.conversion.sources.nnunet_source import existing_cases
 from nnunet_ramp.conversion.sources.presence_table import read_presence, weak_labels
 from nnunet_ramp.conversion.sources.schema import Sources
 from nnunet_ramp.errors import Faults, RampError, blaming, some_of
@@ -18,6 +19,7 @@ from nnunet_ramp.imaging.grid import Header
 from nnunet_ramp.imaging.layout import Layout, choose_layout
 from nnunet_ramp.imaging.patterns import Finder, check_unique
 from nnunet_ramp.parallel import map_cases
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 
 
 @dataclass
@@ -44,9 +46,9 @@ def survey_sources(config: Sources, folder: Path, workers: int | None) -> Survey
             if source.nnunet is None:
                 cases += find_cases(name, config, finder, faults, notes)
             else:
-                raw = RawDataset.find(source.nnunet, beside=folder)
+                raw = OpenDataset.find_raw(source.nnunet, beside=folder)
                 cases += existing_cases(name, raw, config, faults, notes)
-                sizes.add(raw.table.reading.size if raw.table else None)
+                sizes.add(reading_in(raw.dataset_json).size)
     check_unique(((case.name, case.images[0]) for case in cases), faults)
     if clashing := [case.images[0] for case in cases if case.name.endswith("_seg")]:
         faults.append(

@@ -36,8 +36,6 @@ class Case:
     """What an empty outline means, per structure."""
     weak: dict[str, Weak] = field(default_factory=dict)
     patient: Hashable | None = None
-    fold_group: Hashable | None = None
-    """Shared by cases that a user's own splits kept together."""
     spacing: tuple[float, float] | None = None
     model_labelled: tuple[str, ...] = ()
     ignore: int | None = None

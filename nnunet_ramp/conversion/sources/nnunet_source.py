@@ -1,15 +1,8 @@
 """An nnU-Net dataset as a source. It is only ever read."""
 
-import os
-import re
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
-
-from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.annotation.table import AnnotationTable, CaseRecord, SliceRange
+from nnunet_ramp.annotation.table import CaseRecord, SliceRange
 from nnunet_ramp.conversion.case.outlines import matching_segments
-from nnunet_ramp.conversion.patients import own_fold_groups, patients_by_pattern
+from nnunet_ramp.conversion.patients import patients_by_pattern
 from nnunet_ramp.conversion.sources.file_source import Case, Weak
 from nnunet_ramp.conversion.sources.schema import Source, Sources
 from nnunet_ramp.errors import Faults, RampError, blaming, some_of
@@ -17,85 +10,43 @@ from nnunet_ramp.imaging.formats.readers import read_header
 from nnunet_ramp.imaging.mask_values import Key
 from nnunet_ramp.imaging.names import file_name, plain
 from nnunet_ramp.imaging.orientation import reader_axes
-from nnunet_ramp.storage.dataset.ct_window import channel_names
-from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, CaseFiles, raw_cases
-from nnunet_ramp.storage.dataset.splits import SPLITS_FILE
-from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, read_json, root
+from nnunet_ramp.parallel import for_each_case
+from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, OpenDataset
 
 
-@dataclass(frozen=True)
-class RawDataset:
-    folder: Path
-    dataset_json: dict[str, Any]
-    scheme: LabelScheme
-    channels: tuple[str, ...]
-    table: AnnotationTable | None
-    files: dict[str, CaseFiles]
-
-    @classmethod
-    def find(cls, dataset: int | str, beside: Path | None = None) -> Self:
-        """By its path from the folder `beside`, or by its id or name in nnUNet_raw."""
-        folder = None if beside is None else beside / os.path.expanduser(str(dataset))
-        if folder is None or not (folder / "dataset.json").is_file():
-            if folder is not None and not re.fullmatch(r"\d+|Dataset\d+_[^/]*", str(dataset)):
-                raise RampError(f"{folder} has no dataset.json. Name an nnU-Net dataset by its id, name or path.")
-            folder = Dataset.find(dataset).raw
-        folder = folder.absolute()
-        content = read_json(folder / "dataset.json")
-        try:
-            channels = channel_names(content)
-            scheme, files = LabelScheme.from_dataset_json(content), raw_cases(folder, content)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise RampError(
-                f"{folder / 'dataset.json'} lacks nnU-Net v2's channel_names, labels or file_ending. Mend it, or name "
-                "its files with `images` and `labels` in a sources file."
-            ) from None
-        if not files or not scheme.structures:
-            raise RampError(f"{folder} has no training cases, or no labels but the background.")
-        return cls(folder, content, scheme, channels, AnnotationTable.from_dataset_json(content), files)
-
-    def own_values(self, structure: str) -> set[int]:
-        """The structure's values that belong to no region inside it."""
-        values = set(self.scheme.values[structure])
-        return values.difference(*(inner for inner in self.scheme.values.values() if set(inner) < values)) or values
-
-    def fold_groups(self) -> dict[str, str]:
-        folders = [self.folder, *([root(PREPROCESSED) / self.folder.name] if os.environ.get(PREPROCESSED) else [])]
-        files = filter(Path.is_file, (folder / SPLITS_FILE for folder in reversed(folders)))
-        return next(filter(None, (own_fold_groups(path, self.files, self.table) for path in files)), {})
-
-    def file_presence(self, case: str) -> dict[str, Weak]:
-        """The case's weak labels, with ranges along the file's axes, not those of nnU-Net's reader."""
-        labels = dict(self.table.cases[case].presence) if self.table and case in self.table.cases else {}
-        path = self.files[case].images[0]
-        for name, label in labels.items():
-            if isinstance(label, SliceRange):
-                with blaming(path):
-                    axes = reader_axes(path, self.dataset_json.get(READER_KEY))
-                    labels[name] = axes.inverse().of_range(label, axes.of_grid(read_header(path).grid).shape)
-        return labels
+def _file_presence(raw: OpenDataset, case: str) -> dict[str, Weak]:
+    """The case's weak labels, with ranges along the file's axes, not those of nnU-Net's reader."""
+    labels, path = dict(raw.table.cases[case].presence), raw.files[case].images[0]
+    for name, label in labels.items():
+        if isinstance(label, SliceRange):
+            with blaming(path):
+                axes = reader_axes(path, raw.dataset_json.get(READER_KEY))
+                labels[name] = axes.inverse().of_range(label, axes.of_grid(read_header(path).grid).shape)
+    return labels
 
 
-def existing_cases(name: str, raw: RawDataset, config: Sources, faults: Faults, notes: list[str]) -> list[Case]:
+def _check_table(raw: OpenDataset) -> None:
+    """The table is believed, so it must still be true."""
+    if raw.files.keys() - raw.table.cases.keys():
+        raw.check_cases_listed()
+    raw.check_labels_listed(for_each_case(lambda case: raw.labels(case).present, raw.files, "Reading labels"))
+
+
+def existing_cases(name: str, raw: OpenDataset, config: Sources, faults: Faults, notes: list[str]) -> list[Case]:
     source = config.sources[name]
     _check_channels(raw, config.channels)
     with blaming(raw.folder):
         parts = {own: found for own in config.structures if (found := _parts(own, source, raw))}
     if unused := [own for own in raw.scheme.structures if all(own not in found for found in parts.values())]:
         notes.append(f"Labels of {name} that match no structure, left as background: {some_of(unused, 30)}")
-    if raw.table and (unlisted := raw.files.keys() - raw.table.cases.keys()):
-        raise RampError(
-            f"The annotation table of {raw.folder.name} lacks {some_of(sorted(unlisted))}. "
-            "Renew it with `nnunet-ramp annotate --overwrite`."
-        )
+    if raw.stored_table:
+        _check_table(raw)
     patients = patients_by_pattern(source.patient, raw.files) if source.patient else {}
-    groups = {} if patients else raw.fold_groups()
-    subsources = {record.source for record in raw.table.cases.values()} if raw.table else set()
+    subsources = raw.table.sources if raw.stored_table else {}
     cases = []
     for given, files in raw.files.items():
         case = Case(file_name(f"{name}_{given}"), name, given, files.images, labels=files.label)
         case.ignore, case.patient, case.spacing = raw.scheme.ignore, patients.get(given), source.spacing
-        case.fold_group = (name, groups[given]) if given in groups else None
         if len(files.images) not in (1, len(raw.channels)):
             faults.append(
                 f"{given} of {raw.folder} has {len(files.images)} image files for {len(raw.channels)} channels."
@@ -104,15 +55,15 @@ def existing_cases(name: str, raw: RawDataset, config: Sources, faults: Faults, 
         case.keys = {own: tuple(sorted(set().union(*found.values()))) for own, found in parts.items()}
         case.needed = {own: _needed(own, parts, raw, config) for own in parts}
         case.empty = {own: source.meaning_of_empty(own) for own in parts}
-        if raw.table is not None:
+        if raw.stored_table:
             case.subsource = raw.table.cases[given].source if len(subsources) > 1 else None
             with faults.gathering():
-                _inherit(case, raw.table.cases[given], raw.file_presence(given), parts)
+                _inherit(case, raw.table.cases[given], _file_presence(raw, given), parts)
         cases.append(case)
     return cases
 
 
-def _check_channels(raw: RawDataset, channels: tuple[str, ...]) -> None:
+def _check_channels(raw: OpenDataset, channels: tuple[str, ...]) -> None:
     theirs, ours = [plain(name) for name in raw.channels], [plain(name) for name in channels]
     # Names vary (MR, MRI, T1), so only what is surely wrong is refused: another number, order or normalisation.
     moved = any(name in ours and ours[index : index + 1] != [name] for index, name in enumerate(theirs))
@@ -123,13 +74,13 @@ def _check_channels(raw: RawDataset, channels: tuple[str, ...]) -> None:
         )
 
 
-def _parts(structure: str, source: Source, raw: RawDataset) -> dict[str, set[int]]:
+def _parts(structure: str, source: Source, raw: OpenDataset) -> dict[str, set[int]]:
     """The source's structures that make up ours, with the values taken from each."""
     names = raw.scheme.structures
     parts: dict[str, set[int]] = {}
     for key in source.map.get(structure, (structure,)):
         if isinstance(key, int):
-            found = {name: {key} for name in names if key in raw.own_values(name)}
+            found = {name: {key} for name in names if key in raw.scheme.own_values[name]}
         else:
             found = {names[index]: set(raw.scheme.values[names[index]]) for index in matching_segments(names, key)}
         if not found and structure in source.map:
@@ -140,9 +91,9 @@ def _parts(structure: str, source: Source, raw: RawDataset) -> dict[str, set[int
     return parts
 
 
-def _needed(structure: str, parts: dict[str, dict[str, set[int]]], raw: RawDataset, config: Sources) -> list[set[Key]]:
+def _needed(structure: str, parts: dict[str, dict[str, set[int]]], raw: OpenDataset, config: Sources) -> list[set[Key]]:
     inner = {part for name in config.inside(structure) for part in parts.get(name, ())}
-    return [set(raw.own_values(part) & values) for part, values in parts[structure].items() if part not in inner]
+    return [set(raw.scheme.own_values[part] & values) for part, values in parts[structure].items() if part not in inner]
 
 
 def _inherit(case: Case, record: CaseRecord, presence: dict[str, Weak], parts: dict[str, dict[str, set[int]]]) -> None:

@@ -1,9 +1,11 @@
 """The sources file."""
 
+import os
 import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,7 +20,9 @@ from pydantic import (
     model_validator,
 )
 
+from nnunet_ramp.annotation.hierarchy import Hierarchy
 from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.arguments import as_list
 from nnunet_ramp.conversion.sources.text_files import read_text
 from nnunet_ramp.errors import Faults, RampError, suggestion
 from nnunet_ramp.imaging.mask_values import Key
@@ -27,8 +31,8 @@ from nnunet_ramp.imaging.names import plain
 MAX_STRUCTURES = 253
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _check_path(text: str) -> str:
@@ -49,10 +53,10 @@ def _per_structure(value: Any) -> Any:
 
 
 Meaning = Annotated[Literal["absent", "unknown"], BeforeValidator(lambda word: str(word).strip().lower())]
-PathText = Annotated[str, Field(min_length=1), AfterValidator(_check_path)]
-Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
-Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
-Keys = Annotated[tuple[Annotated[Any, AfterValidator(_check_key)], ...], BeforeValidator(_as_list)]
+PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text), AfterValidator(_check_path)]
+Paths = Annotated[tuple[PathText, ...], BeforeValidator(as_list)]
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(as_list)]
+Keys = Annotated[tuple[Annotated[Any, AfterValidator(_check_key)], ...], BeforeValidator(as_list)]
 Side = Annotated[int, Field(ge=8, le=8192)]
 
 
@@ -106,25 +110,21 @@ class Sources(_Strict):
     size: tuple[Side, Side] | None = None
     sources: Annotated[dict[str, Source], Field(min_length=1)]
 
-    def inside(self, structure: str) -> set[str]:
-        """All structures that are part of this one, at any depth."""
-        found: set[str] = set()
-        pending = list(self.regions.get(structure, ()))
-        while pending:
-            if (name := pending.pop()) not in found:
-                found.add(name)
-                pending += self.regions.get(name, ())
-        return found
+    @cached_property
+    def hierarchy(self) -> Hierarchy:
+        return Hierarchy.declared(self.structures, self.regions)
+
+    def inside(self, structure: str) -> list[str]:
+        return self.hierarchy.inside(structure)
 
     def value(self, structure: str) -> int:
         return self.structures.index(structure) + 1
 
     def scheme(self, with_ignore: bool = False) -> LabelScheme:
         """Outer regions come first, as nnU-Net paints a prediction's regions in this order."""
-        depth = Counter(inner for name in self.structures for inner in self.inside(name))
         values = {
-            name: tuple(sorted(map(self.value, {name} | self.inside(name))))
-            for name in sorted(self.structures, key=depth.__getitem__)
+            name: tuple(sorted(map(self.value, [name, *self.inside(name)])))
+            for name in sorted(self.structures, key=lambda name: len(self.hierarchy.around(name)))
         }
         return LabelScheme(values, len(self.structures) + 1 if with_ignore else None)
 
@@ -153,15 +153,17 @@ class Sources(_Strict):
             for name in names
             if name not in self.structures
         ]
-        inside = {name: self.inside(name) for name in self.regions}
-        for name, own in inside.items():
-            if name in own:
-                faults.append(f"regions puts '{name}' inside itself")
-            faults += [
-                f"regions puts '{min(own & others)}' inside both '{name}' and '{other}', which must then be nested"
-                for other, others in inside.items()
-                if name < other and own & others and other not in own and name not in others
-            ]
+        members = self.hierarchy.members
+        faults += [
+            f"regions puts '{name}' inside itself"
+            for name, parts in self.regions.items()
+            if any(name in members.get(part, ()) for part in parts)
+        ]
+        faults += [
+            f"regions puts '{min(members[a] & members[b])}' inside both '{a}' and '{b}', which must then be nested"
+            for a, b in map(sorted, self.hierarchy.crossing())
+            if members[a] != members[b]
+        ]
         if faults:
             raise ValueError("\n".join(faults))
         return self

@@ -1,6 +1,8 @@
 """NIfTI, through nibabel: unlike ITK, it accepts slightly skew axes, and notices a truncated file or a full disk."""
 
 import gzip
+import os
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -71,3 +73,11 @@ def write(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
     image.set_sform(affine, code=1)
     image.header.set_xyzt_units("mm")
     nibabel.save(image, path)
+
+
+def check_whole(path: Path) -> None:
+    """Raise if the file is shorter than its header says, or fails its checksum. No volume is held."""
+    image: Any = nibabel.load(path, mmap=False)
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        if file.seek(0, os.SEEK_END) < image.dataobj.offset + prod(image.shape) * image.dataobj.dtype.itemsize:
+            raise EOFError(path)

@@ -1,6 +1,5 @@
 """A look at a dataset before it is planned or trained on."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 
 from nnunet_ramp.annotation.summary import summarise
 from nnunet_ramp.annotation.table import SliceRange
+from nnunet_ramp.arguments import as_list
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import shown
 from nnunet_ramp.report.dataset.mixes import Mix, can_mix, draw_cases, mix
@@ -17,8 +17,7 @@ from nnunet_ramp.report.dataset.survey import survey
 from nnunet_ramp.report.html import check_output, write_page
 from nnunet_ramp.report.overlays import Picture, outlines, slice_picture
 from nnunet_ramp.report.planes import Plane, Scans, fullest_plane, spread
-from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, make_splits
-from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, read_json
+from nnunet_ramp.storage.folders import Dataset
 
 OVERLAYS_PER_SOURCE = 3
 RANGES = 8
@@ -57,7 +56,7 @@ class Inspection:
         return f"{self.summary}\n\n{problems if self.problems else 'No problems found.'}\n\nPictures: {self.path}"
 
 
-def inspect(dataset: int | str, output: Path | str | None = None, *, cases: Sequence[str] = ()) -> Inspection:
+def inspect(dataset: int | str, output: Path | str | None = None, *, cases: str | Sequence[str] = ()) -> Inspection:
     """Summarise a raw dataset, look for problems, and write one offline HTML page with pictures.
 
     Args:
@@ -66,15 +65,16 @@ def inspect(dataset: int | str, output: Path | str | None = None, *, cases: Sequ
         cases: Show these cases and all their weak-label ranges, in place of a few of each source.
     """
     found = Dataset.find(dataset)
-    scans = Scans(found)
-    records = scans.table.cases
+    scans = Scans.find_raw(found)
+    scans.check_cases_listed()
+    records, cases = scans.table.cases, as_list(cases)
     if unknown := [case for case in cases if case not in records]:
         raise RampError(f"{found.name} has no case {some_of(unknown)}. Its cases are {some_of(records, 4)}.")
     path = check_output(found.raw / "inspection.html" if output is None else Path(output))
 
     surveys = survey(scans)
     facts = {case: own.facts for case, own in surveys.items()}
-    chosen = cases or [case for own in scans.sources.values() for case in spread(own, OVERLAYS_PER_SOURCE)]
+    chosen = cases or [case for own in scans.table.sources.values() for case in spread(own, OVERLAYS_PER_SOURCE)]
     overlays: dict[str, list[Picture]] = {}
     for case in shown(chosen, "Drawing cases"):
         overlays.setdefault(records[case].source, []).append(_overlay(scans, case))
@@ -88,7 +88,7 @@ def inspect(dataset: int | str, output: Path | str | None = None, *, cases: Sequ
     draws = [draw_cases(scans, rng) for _ in range(MIXES if can_mix(scans) else 0)]
     inspection = Inspection(
         path=path,
-        summary=summarise(scans.table, scans.scheme.structures, _splits(scans), facts),
+        summary=summarise(scans.table, scans.scheme.structures, scans.splits, facts),
         problems=find_problems(scans, surveys),
         overlays=overlays,
         ranges=[_ends(scans, *each) for each in shown(ranges if cases else spread(ranges, RANGES), "Drawing ranges")],
@@ -98,17 +98,8 @@ def inspect(dataset: int | str, output: Path | str | None = None, *, cases: Sequ
     return inspection
 
 
-def _splits(scans: Scans) -> list[dict[str, list[str]]]:
-    """Training reads the preprocessed folder's file, which planning copies from the raw one."""
-    folders = [scans.dataset.preprocessed] if os.environ.get(PREPROCESSED) else []
-    for folder in (*folders, scans.dataset.raw):
-        if (folder / SPLITS_FILE).is_file():
-            return list(read_json(folder / SPLITS_FILE))
-    return make_splits(scans.table)
-
-
 def _overlay(scans: Scans, case: str) -> Picture:
-    (image, grid), labels = scans.image(case), scans.labels(case)
+    (image, grid), labels = scans.image(case), scans.labels(case).values
     annotated = scans.table.cases[case].annotated
     plane = fullest_plane(grid, scans.mask(labels, *annotated))
     cut = plane.cut(labels)
@@ -117,7 +108,7 @@ def _overlay(scans: Scans, case: str) -> Picture:
 
 
 def _ends(scans: Scans, case: str, structure: str, span: SliceRange) -> RangeEnds:
-    (image, grid), labels = scans.image(case), scans.labels(case)
+    (image, grid), labels = scans.image(case), scans.labels(case).values
     window = tuple(np.percentile(image[::2, ::2, ::2], (0.5, 99.5)))
     in_original_order = range(image.shape[span.axis])[:: -1 if span.from_end else 1]
     first, last = sorted(in_original_order.index(index) + 1 for index in (span.start, span.stop - 1))

@@ -54,7 +54,7 @@ def mix(scans: Scans, drawn: dict[str, list[str]], rng: np.random.Generator) -> 
     first: Plane | None = None
     images, labels, parts = [], [], []
     for case, structures in drawn.items():
-        (image, grid), stored = scans.image(case), scans.labels(case)
+        (image, grid), stored = scans.image(case), scans.labels(case).values
         supplied = stored * scans.mask(stored, *structures)
         if first is None:
             # The fullest slice often lies at one end of a structure, where the other cases have nothing to give.

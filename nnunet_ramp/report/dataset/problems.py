@@ -1,11 +1,12 @@
 """What deserves a second look before training. None of it is certain to be a fault."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
+from itertools import combinations
 
 import numpy as np
 
+from nnunet_ramp.annotation.sides import may_be_the_same, named_for_a_side
 from nnunet_ramp.annotation.table import TABLE_KEY
 from nnunet_ramp.errors import some_of
 from nnunet_ramp.report.dataset.survey import CaseSurvey
@@ -20,21 +21,14 @@ _OFF_CENTRE = 0.1
 
 
 def find_problems(scans: Scans, surveys: Surveys) -> list[str]:
-    checks = (_against_table, _rare, _orientations, _sides, _sizes, _hounsfield, _stale)
+    checks = (_against_table, _same_anatomy, _rare, _orientations, _sides, _sizes, _hounsfield, _stale)
     return [problem for check in checks for problem in check(scans, surveys)]
 
 
 def _against_table(scans: Scans, surveys: Surveys) -> Iterator[str]:
-    regions = {name: set(members) for name, members in scans.scheme.values.items()}
-    for name, members in regions.items():
-        unlisted, empty = [], []
-        for case, found in surveys.items():
-            record = scans.table.cases[case]
-            explained = set().union(*(regions[other] for other in record.annotated))
-            if (found.values & members) - explained and not any(inner < members for inner in regions.values()):
-                unlisted.append(case)
-            if name in record.marked and not found.values & members:
-                empty.append(case)
+    found = {case: scans.table.cases[case].contradictions(scans.scheme, each.values) for case, each in surveys.items()}
+    for name in scans.scheme.structures:
+        unlisted, empty = ([case for case, kinds in found.items() if name in kinds[kind]] for kind in (0, 1))
         if unlisted:
             yield (
                 f"{name} is drawn in {some_of(unlisted, 4)}, but the annotation table says that it is not annotated "
@@ -47,10 +41,21 @@ def _against_table(scans: Scans, surveys: Surveys) -> Iterator[str]:
             )
 
 
+def _same_anatomy(scans: Scans, _: Surveys) -> Iterator[str]:
+    shown_together = {frozenset(record.marked) for record in scans.table.cases.values()}
+    for first, second in combinations(scans.scheme.structures, 2):
+        apart = scans.scheme.hierarchy.nested(first, second) or any({first, second} <= each for each in shown_together)
+        if not apart and may_be_the_same(first, second):
+            yield (
+                f"{first} and {second} may be the same anatomy, and no case outlines both. As separate classes they "
+                "compete for the same voxels. Convert again with one name for both, or one as a part of the other."
+            )
+
+
 def _rare(scans: Scans, surveys: Surveys) -> Iterator[str]:
     for name in scans.scheme.structures:
         patients = {
-            case if record.patient is None else record.patient
+            record.patient_key(case)
             for case, record in scans.table.cases.items()
             if name in record.annotated and name in surveys[case].sizes
         }
@@ -77,9 +82,7 @@ def _orientations(scans: Scans, surveys: Surveys) -> Iterator[str]:
 
 def _sides(scans: Scans, surveys: Surveys) -> Iterator[str]:
     for name in scans.scheme.structures:
-        if not {"left", "right", "l", "r"} & {
-            word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-        }:
+        if not named_for_a_side(name):
             continue
         places = {case: found.leftward[name] for case, found in surveys.items() if name in found.leftward}
         sides = ([case for case, place in places.items() if sign * place > _OFF_CENTRE] for sign in (1, -1))

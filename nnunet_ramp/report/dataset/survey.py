@@ -8,18 +8,17 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from nnunet_ramp.annotation.summary import ScanFacts
-from nnunet_ramp.errors import RampError
-from nnunet_ramp.imaging.grid import Grid as PlacedGrid
-from nnunet_ramp.imaging.grid import affine_from
+from nnunet_ramp.imaging.grid import Grid, affine_from
 from nnunet_ramp.imaging.orientation import orientation_code, reader_axes
 from nnunet_ramp.parallel import map_cases
-from nnunet_ramp.report.planes import Grid, Scans, grid_of
+from nnunet_ramp.report.planes import ArrayAxes, Scans, axes_of
+from nnunet_ramp.storage.dataset.reader import has_header
 
 
 @dataclass(frozen=True)
 class CaseSurvey:
     facts: ScanFacts
-    grid: Grid
+    grid: ArrayAxes
     values: set[int]
     """The label values that occur."""
     sizes: dict[str, float]
@@ -35,13 +34,8 @@ def survey(scans: Scans) -> dict[str, CaseSurvey]:
 
 
 def _survey_case(scans: Scans, case: str) -> CaseSurvey:
-    channels, properties = scans.channels(case)
-    labels, grid = scans.labels(case), grid_of(properties)
-    if labels.shape != channels.shape[1:]:
-        raise RampError(
-            f"{scans.files[case].label} has the shape {labels.shape}, and its image has {channels.shape[1:]}. "
-            "Replace it with labels that were drawn on this image."
-        )
+    channels, properties, stored = scans.read_case(case)
+    labels, grid = stored.values, axes_of(properties)
     axis, sign = 2, 1.0
     if grid.directions is not None:
         axis = int(np.argmax(abs(grid.directions[:, 0])))
@@ -52,18 +46,18 @@ def _survey_case(scans: Scans, case: str) -> CaseSurvey:
         if sides := [boxes[value][axis] for value in members if value in boxes]:
             middle = (min(side.start for side in sides) + max(side.stop for side in sides)) / 2
             leftward[name] = sign * (middle / labels.shape[axis] - 0.5)
-    facts = _facts(scans, case, channels, grid, "sitk_stuff" in properties or "nibabel_stuff" in properties)
+    facts = _facts(scans, case, channels, grid, has_header(properties))
     return CaseSurvey(facts, grid, set(boxes), scans.sizes(labels, grid, leftward), leftward)
 
 
-def _facts(scans: Scans, case: str, channels: NDArray[Any], grid: Grid, has_header: bool) -> ScanFacts:
+def _facts(scans: Scans, case: str, channels: NDArray[Any], grid: ArrayAxes, located: bool) -> ScanFacts:
     """Of the file as it is stored, like those that `convert` prints: the reader's reorientation is undone."""
     if channels.shape[1] == 1 or grid.directions is None:
         spacing = scans.table.cases[case].spacing
-        return ScanFacts.measure(list(channels), grid.spacing[1:] if has_header and not spacing else spacing, None)
-    axes = reader_axes(scans.files[case].images[0], type(scans.reader).__name__).inverse()
+        return ScanFacts.measure(list(channels), grid.spacing[1:] if located and not spacing else spacing, None)
+    axes = reader_axes(scans.files[case].images[0], type(scans.reader.nnunet).__name__).inverse()
     steps = grid.directions * np.array(grid.spacing)[:, None]
-    stored = axes.of_grid(PlacedGrid(channels.shape[1:], affine_from(steps, np.zeros(3))))
+    stored = axes.of_grid(Grid(channels.shape[1:], affine_from(steps, np.zeros(3))))
     return ScanFacts.measure(
         [axes.of_array(own) for own in channels], stored.spacing.tolist(), orientation_code(stored)
     )

@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nnunet_ramp.report.models.runs import Run
+from nnunet_ramp.report.models.runs import ValidatedRun
 from nnunet_ramp.report.overlays import Picture, png_of, structure_colours
 
 _TERM_PREFIX = "ramp/"
 Log = Mapping[str, Sequence[Any]]
 
 
-def read_logs(run: Run) -> list[Log]:
+def read_logs(run: ValidatedRun) -> list[Log]:
     return [run.model.load_checkpoint(fold)["logging"] for fold in run.trained_folds]
 
 

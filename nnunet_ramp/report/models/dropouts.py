@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from nnunet_ramp.parallel import shown
-from nnunet_ramp.report.models.runs import Run
+from nnunet_ramp.report.models.runs import ValidatedRun
 from nnunet_ramp.report.planes import Scans, spread
 
 FEWEST_CASES, MOST_CASES = 5, 30
@@ -77,7 +77,7 @@ def gaps(scans: Scans) -> dict[str, list[str]]:
     The latter covers a dataset that was pooled beforehand, and so counts as one source.
     """
     missing: dict[str, list[str]] = {}
-    for source, cases in scans.sources.items():
+    for source, cases in scans.table.sources.items():
         records = [scans.table.cases[case] for case in cases]
         for name in scans.scheme.structures:
             left_open = sum(name not in record.annotated for record in records)
@@ -104,14 +104,14 @@ def usual_sizes(scans: Scans) -> dict[str, Usual]:
     }
 
 
-def find_dropouts(run: Run, usual: dict[str, Usual]) -> list[Finding]:
+def find_dropouts(run: ValidatedRun, usual: dict[str, Usual]) -> list[Finding]:
     """One finding for each structure and source in `gaps`, flagged or not."""
     scans, findings = run.scans, []
     for source, structures in gaps(scans).items():
         chosen = {}
         for name in (name for name in structures if name in usual):
             # A weak label that says "absent" makes an empty prediction right.
-            cases = [case for case in scans.sources[source] if name not in scans.table.cases[case].annotated]
+            cases = [case for case in scans.table.sources[source] if name not in scans.table.cases[case].annotated]
             validated = spread([case for case in cases if case in run.predictions], MOST_CASES)
             others = [case for case in cases if case not in run.predictions and run.trained_folds]
             chosen[name] = validated + spread(others, max(FEWEST_CASES - len(validated), 0))

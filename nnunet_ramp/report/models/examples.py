@@ -7,7 +7,7 @@ from functools import partial
 
 from nnunet_ramp.evaluation.scores import CaseScore, Evaluation
 from nnunet_ramp.report.models.dropouts import Finding
-from nnunet_ramp.report.models.runs import Run
+from nnunet_ramp.report.models.runs import ValidatedRun
 from nnunet_ramp.report.overlays import Picture, outlines, slice_picture
 from nnunet_ramp.report.planes import Plane, fullest_plane
 
@@ -41,11 +41,11 @@ def worst_and_best(evaluation: Evaluation, count: int) -> tuple[list[CaseScore],
     return first(worst), first(best)
 
 
-def example(run: Run, score: CaseScore, is_best: bool) -> Example:
+def example(run: ValidatedRun, score: CaseScore, is_best: bool) -> Example:
     """A worst case shows the slice with most wrong voxels, and a best case the structure's largest."""
     scans, scheme = run.scans, run.scans.scheme
     image, grid = scans.image(score.case)
-    labels, predicted = scans.labels(score.case), run.predicted_labels(score.case)
+    labels, predicted = scans.labels(score.case).values, run.predicted_labels(score.case)
     truth, ignored = scans.mask(labels, score.structure), scans.ignored(labels)
     wrong = (truth != scans.mask(predicted, score.structure)) & ~ignored
     plane = fullest_plane(grid, truth if is_best or not wrong.any() else wrong)
@@ -61,7 +61,7 @@ def example(run: Run, score: CaseScore, is_best: bool) -> Example:
     return Example(score, is_best, plane, len(image) > 1, pictures, uncertainty is not None)
 
 
-def dropout_picture(run: Run, finding: Finding) -> Picture:
+def dropout_picture(run: ValidatedRun, finding: Finding) -> Picture:
     """The source's typical case, not its worst."""
     scans = run.scans
     case = sorted(finding.sizes, key=finding.sizes.__getitem__)[(len(finding.sizes) - 1) // 2]

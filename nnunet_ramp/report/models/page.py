@@ -11,7 +11,7 @@ from nnunet_ramp.report.html import check_output, write_page
 from nnunet_ramp.report.models import dropouts
 from nnunet_ramp.report.models.curves import main_curves, read_logs, term_curves
 from nnunet_ramp.report.models.examples import Example, dropout_picture, example, worst_and_best
-from nnunet_ramp.report.models.runs import Run, runs_of
+from nnunet_ramp.report.models.runs import ValidatedRun, runs_of
 from nnunet_ramp.report.overlays import Picture
 from nnunet_ramp.report.planes import Scans
 from nnunet_ramp.storage.folders import Dataset
@@ -79,7 +79,8 @@ def write_report(
         raise RampError(f"--examples is {examples}. Expected 0 to {MOST_EXAMPLES}.")
     found = Dataset.find(dataset)
     models = matching_models(found, *([name] if name else [] for name in (configuration, trainer, plans)))
-    scans = Scans(found)
+    scans = Scans.find_raw(found)
+    scans.check_cases_listed()
     runs, left_out = [], {}
     for model in models:
         own = runs_of(scans, model) if model.was_trained_on(scans.dataset_json) else None
@@ -116,7 +117,7 @@ def write_report(
     return Report(path, sections, left_out)
 
 
-def _section(run: Run, usual: dict[str, dropouts.Usual], examples: int) -> Section:
+def _section(run: ValidatedRun, usual: dict[str, dropouts.Usual], examples: int) -> Section:
     model, scans = run.model, run.scans
     evaluation = evaluate(scans.dataset, model.fold("all") if run.on_training_cases else model.folder)
     findings = dropouts.find_dropouts(run, usual)

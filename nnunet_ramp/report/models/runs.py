@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +15,8 @@ from scipy.special import entr
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.report.planes import Scans
 from nnunet_ramp.storage.dataset.reader import Labels
-from nnunet_ramp.storage.dataset.splits import SPLITS_FILE
-from nnunet_ramp.storage.folders import PREPROCESSED, VALIDATION, read_json
+from nnunet_ramp.storage.dataset.splits import leaking_cases
+from nnunet_ramp.storage.folders import VALIDATION
 from nnunet_ramp.storage.model.trained_model import FINAL_CHECKPOINT, Fold, Model
 
 _CHECKPOINTS = (FINAL_CHECKPOINT, "checkpoint_best.pth")
@@ -26,7 +25,7 @@ _SAME_PREDICTION = 0.97
 
 
 @dataclass
-class Run:
+class ValidatedRun:
     scans: Scans
     model: Model
     folds: tuple[Fold, ...]
@@ -52,16 +51,8 @@ class Run:
 
     def shares_patients(self) -> bool:
         """Whether a fold was scored on a patient it trained on. Our trainers refuse such splits, and stock's do not."""
-        path = self.scans.dataset.preprocessed / SPLITS_FILE if os.environ.get(PREPROCESSED) else None
-        if self.on_training_cases or path is None or not path.is_file():
-            return False
-        patient = {case: case if own.patient is None else own.patient for case, own in self.scans.table.cases.items()}
-        return any(
-            {patient.get(case, case) for case in split["train"]}
-            & {patient[case] for case in split["val"] if case in patient and self.scans.table.cases[case].scored}
-            for fold, split in enumerate(read_json(path))
-            if fold in self.folds
-        )
+        splits = self.scans.splits if self.scans.splits_files else []
+        return any(leaking_cases(split, self.scans.table) for fold, split in enumerate(splits) if fold in self.folds)
 
     def predicted_labels(self, case: str) -> Labels:
         """The saved prediction, or a new one of a case that was never validated."""
@@ -108,7 +99,7 @@ class Run:
                     raise RampError(f"{model.name} predicts from the output of {first.folder}, which holds no model.")
                 first_fold = fold if str(fold) in folds else folds[0]
                 earlier = self._predict(first, first_fold, FINAL_CHECKPOINT, case)[0][None].astype(np.int16)
-            image, properties = self.scans.channels(case)
+            image, properties = self.scans.reader.image(self.scans.files[case].images)
             labels, probabilities = predictor.predict_single_npy_array(image, properties, earlier, None, True)
         return labels, probabilities
 
@@ -144,11 +135,11 @@ def _agree(labels: NDArray[Any], saved: NDArray[Any]) -> bool:
     return not marked.any() or bool((labels == saved)[marked].mean() >= _SAME_PREDICTION)
 
 
-def runs_of(scans: Scans, model: Model) -> list[Run]:
+def runs_of(scans: Scans, model: Model) -> list[ValidatedRun]:
     """Fold `all` stays apart from the numbered folds, since it has seen the cases that it is scored on."""
     runs = []
     if folds := model.validated_folds():
-        runs.append(Run(scans, model, tuple(folds), model.cross_validation_predictions()))
+        runs.append(ValidatedRun(scans, model, tuple(folds), model.cross_validation_predictions()))
     if (model.fold("all") / VALIDATION / "summary.json").is_file():
-        runs.append(Run(scans, model, ("all",), model.fold_predictions("all")))
+        runs.append(ValidatedRun(scans, model, ("all",), model.fold_predictions("all")))
     return runs

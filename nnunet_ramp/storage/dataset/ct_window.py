@@ -17,10 +17,10 @@ from nnunet_ramp.annotation.table import TABLE_KEY
 from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.parallel import map_cases
-from nnunet_ramp.storage.dataset.publish import FINGERPRINT_FILE
-from nnunet_ramp.storage.dataset.raw_dataset import CaseFiles, nnunet_reader, raw_cases
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset, channel_names
 from nnunet_ramp.storage.folders import Dataset
 
+FINGERPRINT_FILE = "dataset_fingerprint.json"
 QUARTILES_KEY = "ramp_ct_quartiles"
 """In dataset.json: each structure's middle half of intensities, per CT channel. Training then needs no raw data."""
 _LEVELS = (np.arange(200) + 0.5) / 2
@@ -44,10 +44,6 @@ class CaseIntensity:
         """As measured on the transposed arrays."""
         sizes = {name: getattr(self, name) for name in ("spacing", "shape", "cropped_shape")}
         return replace(self, **{name: tuple(own[axis] for axis in order) for name, own in sizes.items()})  # type: ignore[arg-type]
-
-
-def channel_names(dataset_json: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple((dataset_json.get("channel_names") or dataset_json["modality"]).values())
 
 
 def ct_channels(dataset_json: Mapping[str, Any]) -> list[int]:
@@ -129,13 +125,11 @@ def fingerprint(cases: Sequence[CaseIntensity]) -> dict[str, Any]:
 
 def write_fingerprint(dataset: int | str) -> None:
     """Measure a raw CT dataset, and leave a fingerprint for the next planning whose window holds every structure."""
-    found = Dataset.find(dataset)
-    if not found.has_raw:
-        raise RampError(f"The raw data of {found.name} is not in nnUNet_raw. Run this where it is.")
-    dataset_json = found.dataset_json()
+    opened = OpenDataset.find_raw(dataset)
+    found, dataset_json = opened.dataset, opened.dataset_json
     if not (channels := ct_channels(dataset_json)):
         raise RampError(f"{found.name} has no channel named CT, so nnU-Net clips nothing and its fingerprint is right.")
-    cases = _measure_raw(found, dataset_json)
+    cases = measure_cases(opened)
     found.preprocessed.mkdir(parents=True, exist_ok=True)
     write_json(found.preprocessed / FINGERPRINT_FILE, fingerprint(cases))
     measured = quartiles(cases, channels)
@@ -153,7 +147,7 @@ def check_ct_window(dataset: Dataset, plans: Mapping[str, Any]) -> None:
         return
     measured = dataset_json.get(QUARTILES_KEY)
     if measured is None and dataset.has_raw:
-        measured = quartiles(_measure_raw(dataset, dataset_json), channels)
+        measured = quartiles(measure_cases(OpenDataset.find(dataset)), channels)
     clipped = []
     for index in channels:
         window = plans["foreground_intensity_properties_per_channel"][str(index)]
@@ -179,16 +173,9 @@ def _typical(cases: Sequence[CaseIntensity]) -> dict[str, NDArray[np.float32]]:
     return {name: np.median([c.structures[name] for c in cases if name in c.structures], axis=0) for name in names}
 
 
-def _measure_raw(dataset: Dataset, dataset_json: Mapping[str, Any]) -> list[CaseIntensity]:
-    cases = list(raw_cases(dataset.raw.absolute(), dataset_json).values())
-    reader, scheme = nnunet_reader(dataset_json, cases[0].images[0]), LabelScheme.from_dataset_json(dataset_json)
+def measure_cases(opened: OpenDataset) -> list[CaseIntensity]:
+    def measure(case: str) -> CaseIntensity:
+        image, properties, labels = opened.read_case(case)
+        return measure_intensity(list(image), labels.values, properties["spacing"], opened.scheme)
 
-    def measure(files: CaseFiles) -> CaseIntensity:
-        try:
-            images, properties = reader.read_images([str(path) for path in files.images])
-            labels = reader.read_seg(str(files.label))[0][0]
-            return measure_intensity(images, labels, properties["spacing"], scheme)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise RampError(f"Cannot read {files.label} with its image: {error}") from None
-
-    return map_cases(measure, cases, "Measuring CT intensities", workers=4, threads=True)
+    return map_cases(measure, list(opened.files), "Measuring CT intensities", workers=4, threads=True)

@@ -10,7 +10,7 @@ import numpy as np
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import map_cases
-from nnunet_ramp.storage.dataset.raw_dataset import CaseFiles, raw_cases
+from nnunet_ramp.storage.dataset.raw_dataset import CaseFiles, OpenDataset
 from nnunet_ramp.storage.folders import Dataset, read_json
 
 _DEFINING_KEYS = (TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending")
@@ -32,13 +32,10 @@ def check_cases(dataset: Dataset, table: AnnotationTable, plans: Any, configurat
     `plans` and `configuration` are nnU-Net's managers.
     """
     folder = dataset.preprocessed / configuration.data_identifier
-    dataset_json = dataset.dataset_json()
-    raw = raw_cases(dataset.raw, dataset_json) if dataset.has_raw else {}
-    if raw and (differing := sorted(raw.keys() ^ table.cases.keys())):
-        raise RampError(
-            f"The annotation table and the files of {dataset.name} differ in these cases: {some_of(differing)}. "
-            f"Convert the dataset again, or mend the table with nnunet-ramp annotate {dataset.id}."
-        )
+    opened = OpenDataset.find(dataset)
+    dataset_json, raw = opened.dataset_json, opened.files if opened.is_raw else {}
+    if raw and opened.stored_table:
+        opened.check_cases_listed()
     if differing := sorted({path.stem for path in folder.glob("*.pkl")} ^ table.cases.keys()):
         raise _stale(dataset, plans.plans_name, f"{folder.name} lacks, or has too many, cases: {some_of(differing)}")
     if lost := [path for files in raw.values() for path in (*files.images, files.label) if not path.is_file()]:

@@ -1,6 +1,6 @@
-"""Label files, read as nnU-Net reads them and checked against the dataset's labels."""
+"""Images and label files, read and written as nnU-Net does, and checked against the dataset's labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.storage.dataset.raw_dataset import nnunet_reader
+from nnunet_ramp.imaging.verification import verify_written
 
 Labels = NDArray[np.integer[Any]]
 _REMEDY = "Give label maps that are numbered as in dataset.json; 'nnunet-ramp convert' makes them from other kinds."
 
 
 @dataclass(frozen=True)
-class LabelMap:
+class StoredLabels:
     values: Labels
     """Three axes; a 2D image is one slice."""
     properties: dict[str, Any]
@@ -25,7 +25,12 @@ class LabelMap:
     spacing: tuple[float, ...] | None
     """Millimetres along the three axes, where the file states them."""
 
-    def lies_on(self, other: "LabelMap") -> bool:
+    @property
+    def present(self) -> set[int]:
+        """The values that occur."""
+        return {value for plane in self.values for value in np.flatnonzero(np.bincount(plane.ravel())).tolist()}
+
+    def lies_on(self, other: "StoredLabels") -> bool:
         """Whether the headers put both maps' corners within half a voxel of each other. True without headers."""
         here, there = self._corners(), other._corners()
         if here is None or there is None or self.spacing is None:
@@ -44,6 +49,11 @@ class LabelMap:
         return np.vstack([origin, origin + (steps * self.values.shape[::-1][: origin.size]).T])
 
 
+def has_header(properties: Mapping[str, Any]) -> bool:
+    """Whether nnU-Net's reader found a spacing and a position in the file."""
+    return "sitk_stuff" in properties or "nibabel_stuff" in properties
+
+
 def label_files(folder: Path, ending: str) -> dict[str, Path]:
     """A folder's label maps, by case."""
     if not folder.is_dir():
@@ -52,7 +62,14 @@ def label_files(folder: Path, ending: str) -> dict[str, Path]:
     return {path.name[: -len(ending)]: path for path in found if not path.name.startswith(".")}
 
 
-class LabelReader:
+def nnunet_reader(dataset_json: Mapping[str, Any], example: Path) -> Any:
+    """The reader and writer that nnU-Net uses for this dataset."""
+    from nnunetv2.imageio.reader_writer_registry import determine_reader_writer_from_dataset_json
+
+    return determine_reader_writer_from_dataset_json(dataset_json, str(example), verbose=False)()
+
+
+class CaseReader:
     def __init__(self, dataset_json: Mapping[str, Any], example: Path) -> None:
         self.scheme = LabelScheme.from_dataset_json(dataset_json)
         try:
@@ -61,14 +78,30 @@ class LabelReader:
             raise RampError(f"None of nnU-Net's readers can read {example}. Restore the file.") from None
         self._declared = sorted({0, *(value for members in self.scheme.values.values() for value in members)})
 
-    def reference(self, path: Path) -> LabelMap:
+    def reference(self, path: Path) -> StoredLabels:
         ignore = [] if self.scheme.ignore is None else [self.scheme.ignore]
         return self._read(path, self._declared + ignore)
 
-    def prediction(self, path: Path) -> LabelMap:
+    def prediction(self, path: Path) -> StoredLabels:
         return self._read(path, self._declared)
 
-    def _read(self, path: Path, allowed: list[int]) -> LabelMap:
+    def image(self, channels: Sequence[Path]) -> tuple[NDArray[np.float32], dict[str, Any]]:
+        """`[channel, z, y, x]`, and the properties that nnU-Net's reader gives."""
+        try:
+            return self.nnunet.read_images([str(path) for path in channels])
+        except Exception as error:  # Each of nnU-Net's readers fails in its own library's way.
+            raise RampError(f"Cannot read {some_of(channels)}: {str(error).strip()}") from None
+
+    def write(self, path: Path, labels: Labels, properties: Mapping[str, Any]) -> Path:
+        """Write a label map, and read it back. An `OSError` says that it is not whole."""
+        try:
+            self.nnunet.write_seg(labels, str(path), properties)
+        except RuntimeError as error:  # How SimpleITK reports the failures that it notices.
+            raise OSError(f"{path.name} cannot be written") from error
+        verify_written(path, labels, lambda written: self.nnunet.read_seg(str(written))[0][0])
+        return path
+
+    def _read(self, path: Path, allowed: list[int]) -> StoredLabels:
         try:
             stored, properties = self.nnunet.read_seg(str(path))
         except Exception as error:  # Each of nnU-Net's readers fails in its own library's way.
@@ -85,7 +118,6 @@ class LabelReader:
                 + _REMEDY
             )
         # nnU-Net invents a spacing of 1 for PNG, and for TIFF without a JSON file beside it.
-        has_header = "sitk_stuff" in properties or "nibabel_stuff" in properties
         has_sidecar = type(self.nnunet).__name__ == "Tiff3DIO" and path.with_suffix(".json").is_file()
-        spacing = tuple(map(float, properties["spacing"])) if has_header or has_sidecar else None
-        return LabelMap(values, properties, spacing)
+        spacing = tuple(map(float, properties["spacing"])) if has_header(properties) or has_sidecar else None
+        return StoredLabels(values, properties, spacing)

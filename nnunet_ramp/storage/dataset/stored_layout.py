@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
-from nnunet_ramp.annotation.table import MODEL_KEY, AnnotationTable, Reading
+from nnunet_ramp.annotation.table import Reading, reading_in
 from nnunet_ramp.errors import RampError, blaming
 from nnunet_ramp.imaging.formats.readers import read_header
 from nnunet_ramp.imaging.layout import Layout, side
 from nnunet_ramp.imaging.orientation import typical_axes
-from nnunet_ramp.storage.dataset.ct_window import channel_names
-from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, raw_cases, reference_labels
+from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, OpenDataset, channel_names
 from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, Dataset, read_json
 
 _SAMPLE = 200
@@ -38,8 +36,8 @@ def layout_of(dataset: Dataset) -> tuple[Layout, tuple[str, ...]]:
     if layout.reading.dimensions is not None:
         return layout, channels
     if dataset.has_raw:
-        reading = _from_headers(layout, [files.images[0] for files in raw_cases(dataset.raw, contents[0]).values()])
-    elif has_data and (labels := reference_labels(dataset)):
+        reading = _from_headers(layout, [files.images[0] for files in OpenDataset.find_raw(dataset).files.values()])
+    elif has_data and (labels := OpenDataset.find(dataset).label_files):
         reading = _from_headers(layout, list(labels.values()))
     elif models:
         reading = _from_plans(read_json(models[0].with_name("plans.json")))
@@ -49,14 +47,7 @@ def layout_of(dataset: Dataset) -> tuple[Layout, tuple[str, ...]]:
 
 
 def _stated_layout(content: dict[str, Any]) -> Layout:
-    table = AnnotationTable.from_dataset_json(content)
-    try:
-        reading = table.reading if table else Reading.model_validate(content.get(MODEL_KEY, {}).get("reading", {}))
-    except ValidationError:
-        raise RampError(
-            "The model says how to read scans in a way that this version lacks. Upgrade nnunet-ramp."
-        ) from None
-    return Layout(content["file_ending"], reading, content.get(READER_KEY))
+    return Layout(content["file_ending"], reading_in(content), content.get(READER_KEY))
 
 
 def _from_headers(layout: Layout, paths: Sequence[Path]) -> Reading:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Self
 
-from nnunet_ramp.annotation.table import MODEL_KEY, AnnotationTable
+from nnunet_ramp.annotation.table import MODEL_KEY, identity_in
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.storage.dataset.reader import label_files
 from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION, Dataset, read_json
@@ -104,17 +104,12 @@ class Model:
 
     def was_trained_on(self, dataset_json: dict[str, Any]) -> bool:
         """False if the labels or the annotation table have changed since training."""
-        own = self.dataset_json()
-        # A stock trainer copies the whole table, and ours only its identity.
-        copied = AnnotationTable.from_dataset_json(own)
-        then = copied.identity() if copied else own.get(MODEL_KEY, {}).get("table")
-        now = AnnotationTable.from_dataset_json(dataset_json)
-        return own["labels"] == dataset_json["labels"] and then in (None, now and now.identity())
+        then = self.dataset_json()
+        return then["labels"] == dataset_json["labels"] and identity_in(then) in (None, identity_in(dataset_json))
 
     def check_trained_on(self, dataset: Dataset, folds: Sequence[Fold] = ()) -> None:
         dataset_json = dataset.dataset_json()
-        table = AnnotationTable.from_dataset_json(dataset_json)
-        now = table and table.identity()
+        now = identity_in(dataset_json)
         summaries = {fold: self.fold(fold) / VALIDATION / "summary.json" for fold in folds}
         then = {fold: read_json(path).get(MODEL_KEY) for fold, path in summaries.items() if path.is_file()}
         stale = [fold for fold, stamp in then.items() if stamp and stamp["table"] != now]

@@ -22,6 +22,7 @@ from tests.support.scan_files import (
     refusal,
     same,
     save,
+    stored_records,
     volume,
     write_sources,
 )
@@ -43,7 +44,7 @@ def test_what_is_annotated_is_a_fact_about_a_case():
     save_case("2", 2, heart=HEART)
     save_case("3", 3)
     result = converted(PER_ORGAN, BOTH)
-    assert dataset_json(result)["ramp"]["cases"] == {
+    assert stored_records(result) == {
         "a_1": {"source": "a", "annotated": BOTH},
         "a_2": {"source": "a", "annotated": ["heart"]},
         "a_3": {"source": "a", "annotated": []},
