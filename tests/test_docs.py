@@ -23,7 +23,8 @@ def test_every_documented_command_is_accepted():
     group = typer.main.get_command(app)
     shown = set()
     for page in PAGES:
-        for line in re.findall(r"^nnunet-ramp (.+)$", page.read_text().replace("\\\n", ""), re.MULTILINE):
+        code = "".join(page.read_text().split("```")[1::2]).replace("\\\n", "")
+        for line in re.findall(r"^nnunet-ramp (.+)$", code, re.MULTILINE):
             name, *arguments = shlex.split(line, comments=True)
             parameters = group.commands[name].make_context(name, arguments).params
             if name == "configure":
@@ -40,6 +41,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)$", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    listed = {index.parent / file for file in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert set(PAGES[1:]) - listed == {index}
 
 
 def test_the_readmes_sources_file_converts(workspace, tmp_path):
