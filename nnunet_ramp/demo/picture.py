@@ -10,7 +10,7 @@ from PIL import Image
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.demo.phantom import STRUCTURES
-from nnunet_ramp.report.overlays import draw_slice, outlines, structure_colours
+from nnunet_ramp.display.overlays import draw_slice, outlines, structure_colours
 
 _SHOWN = 5
 

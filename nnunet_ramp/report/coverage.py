@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nnunet_ramp.report.planes import Scans
+from nnunet_ramp.report.scans import Scans
 
 
 @dataclass(frozen=True)

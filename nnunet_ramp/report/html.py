@@ -1,18 +1,13 @@
-"""Pages that hold all they show in one file."""
+"""The pages about a dataset and its models."""
 
-import base64
-import math
-from datetime import date
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from nnunet_ramp.atomic import write_text
+from nnunet_ramp.display.overlays import structure_colours
+from nnunet_ramp.display.pages import render_page
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.report.coverage import coverage
-from nnunet_ramp.report.overlays import structure_colours
-from nnunet_ramp.report.planes import Scans
+from nnunet_ramp.report.scans import Scans
 
 _SIGNATURE = '<meta name="generator" content="nnunet-ramp">'
 
@@ -30,17 +25,10 @@ def check_output(path: Path) -> Path:
 
 
 def write_page(template: str, path: Path, scans: Scans, **content: Any) -> Path:
-    environment = Environment(
-        loader=PackageLoader("nnunet_ramp.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["embedded"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
-    environment.tests["known"] = math.isfinite
-    page = environment.get_template(template).render(
-        today=date.today(),
+    return render_page(
+        "nnunet_ramp.report",
+        template,
+        path,
         dataset=scans.dataset.name,
         sources=scans.table.sources,
         colours=structure_colours(scans.scheme.structures),
@@ -48,5 +36,3 @@ def write_page(template: str, path: Path, scans: Scans, **content: Any) -> Path:
         coverage=coverage(scans),
         **content,
     )
-    write_text(path, page)
-    return path

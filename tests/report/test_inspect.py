@@ -8,9 +8,10 @@ from matplotlib.colors import to_rgb
 from PIL import Image
 
 from nnunet_ramp import RampError, inspect
+from nnunet_ramp.display.overlays import structure_colours
+from nnunet_ramp.display.planes import Plane, fullest_plane
 from nnunet_ramp.report.dataset.mixes import draw_cases, mix
-from nnunet_ramp.report.overlays import structure_colours
-from nnunet_ramp.report.planes import Plane, Scans, fullest_plane
+from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.folders import Dataset
 from tests.support.phantoms import ONE_EACH, STRUCTURES, edit_json, write_dataset
 from tests.support.workspace import run_command

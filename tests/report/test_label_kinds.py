@@ -4,8 +4,8 @@ import numpy as np
 import SimpleITK as sitk
 
 from nnunet_ramp import configure, inspect, write_report
-from nnunet_ramp.report.overlays import outlines
-from nnunet_ramp.report.planes import Scans
+from nnunet_ramp.display.overlays import outlines
+from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.folders import Dataset
 from tests.support import stock
 from tests.support.phantoms import ONE_EACH, edit_json, write_dataset

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from nnunet_ramp import RampError, write_report
+from nnunet_ramp.display.overlays import view_around
 from nnunet_ramp.report.models.runs import runs_of, uncertainty
-from nnunet_ramp.report.overlays import view_around
-from nnunet_ramp.report.planes import Scans
+from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.model.trained_model import Model
 from tests.support import stock

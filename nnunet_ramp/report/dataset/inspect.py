@@ -9,14 +9,15 @@ import numpy as np
 from nnunet_ramp.annotation.summary import summarise
 from nnunet_ramp.annotation.table import SliceRange
 from nnunet_ramp.arguments import as_list
+from nnunet_ramp.display.overlays import Picture, outlines, slice_picture
+from nnunet_ramp.display.planes import Plane, fullest_plane
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import shown
 from nnunet_ramp.report.dataset.mixes import Mix, can_mix, draw_cases, mix
 from nnunet_ramp.report.dataset.problems import find_problems
 from nnunet_ramp.report.dataset.survey import survey
 from nnunet_ramp.report.html import check_output, write_page
-from nnunet_ramp.report.overlays import Picture, outlines, slice_picture
-from nnunet_ramp.report.planes import Plane, Scans, fullest_plane, spread
+from nnunet_ramp.report.scans import Scans, spread
 from nnunet_ramp.storage.folders import Dataset
 
 OVERLAYS_PER_SOURCE = 3

@@ -10,7 +10,7 @@ from nnunet_ramp.annotation.sides import may_be_the_same, named_for_a_side
 from nnunet_ramp.annotation.table import TABLE_KEY
 from nnunet_ramp.errors import some_of
 from nnunet_ramp.report.dataset.survey import CaseSurvey
-from nnunet_ramp.report.planes import Scans
+from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.dataset.ct_window import ct_channels
 from nnunet_ramp.storage.folders import PREPROCESSED, read_json
 

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from nnunet_ramp.annotation.summary import ScanFacts
+from nnunet_ramp.display.planes import ArrayAxes
 from nnunet_ramp.imaging.grid import Grid, affine_from
 from nnunet_ramp.imaging.orientation import orientation_code, reader_axes
 from nnunet_ramp.parallel import map_cases
-from nnunet_ramp.report.planes import ArrayAxes, Scans, axes_of
+from nnunet_ramp.report.scans import Scans, axes_of
 from nnunet_ramp.storage.dataset.reader import has_header
 
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from nnunet_ramp.display.overlays import Picture, png_of, structure_colours
 from nnunet_ramp.report.models.runs import ValidatedRun
-from nnunet_ramp.report.overlays import Picture, png_of, structure_colours
 
 _TERM_PREFIX = "ramp/"
 Log = Mapping[str, Sequence[Any]]

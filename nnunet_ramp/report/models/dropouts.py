@@ -10,7 +10,7 @@ from statistics import fmean, median
 
 from nnunet_ramp.parallel import shown
 from nnunet_ramp.report.models.runs import ValidatedRun
-from nnunet_ramp.report.planes import Scans, spread
+from nnunet_ramp.report.scans import Scans, spread
 
 FEWEST_CASES, MOST_CASES = 5, 30
 """Per source. One with fewer validated cases gets new predictions."""

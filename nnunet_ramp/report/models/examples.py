@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from nnunet_ramp.display.overlays import Picture, outlines, slice_picture
+from nnunet_ramp.display.planes import Plane, fullest_plane
 from nnunet_ramp.evaluation.scores import CaseScore, Evaluation
 from nnunet_ramp.report.models.dropouts import Finding
 from nnunet_ramp.report.models.runs import ValidatedRun
-from nnunet_ramp.report.overlays import Picture, outlines, slice_picture
-from nnunet_ramp.report.planes import Plane, fullest_plane
 
 
 @dataclass(frozen=True)

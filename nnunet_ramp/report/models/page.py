@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnunet_ramp.display.overlays import Picture
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.evaluation.scores import Evaluation
@@ -12,8 +13,7 @@ from nnunet_ramp.report.models import dropouts
 from nnunet_ramp.report.models.curves import main_curves, read_logs, term_curves
 from nnunet_ramp.report.models.examples import Example, dropout_picture, example, worst_and_best
 from nnunet_ramp.report.models.runs import ValidatedRun, runs_of
-from nnunet_ramp.report.overlays import Picture
-from nnunet_ramp.report.planes import Scans
+from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.model.choice import matching_models
 from nnunet_ramp.storage.model.trained_model import Fold, Model

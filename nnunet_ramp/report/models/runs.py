@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy.special import entr
 
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.report.planes import Scans
+from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.dataset.reader import Labels
 from nnunet_ramp.storage.dataset.splits import leaking_cases
 from nnunet_ramp.storage.folders import VALIDATION

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.report.planes import Plane
+from nnunet_ramp.display.planes import Plane
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _PALETTE = ("#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#f0e442", "#d55e00", "#0072b2")

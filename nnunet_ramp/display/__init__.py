@@ -1,0 +1,1 @@
+"""Slices with outlines, and the pages that hold them. It knows nothing of datasets."""
