@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
+from nnunet_ramp.annotation.colours import structure_colours
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.demo.phantom import STRUCTURES
-from nnunet_ramp.display.overlays import draw_slice, outlines, structure_colours
+from nnunet_ramp.display.overlays import draw_slice, outlines
 
 _SHOWN = 5
 

@@ -1,7 +1,7 @@
 """Slices with outlines, as PNG. Names stay out of the pictures: the page sets them, in any script."""
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from nnunet_ramp.annotation.colours import structure_colours
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.display.planes import Plane
 
-# Okabe and Ito's palette, which stays distinct under colour blindness.
-_PALETTE = ("#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#f0e442", "#d55e00", "#0072b2")
 _SIDE_INCHES, _DPI = 3.6, 100
 
 
@@ -23,16 +22,6 @@ _SIDE_INCHES, _DPI = 3.6, 100
 class Picture:
     png: bytes
     caption: str
-
-
-def structure_colours(structures: Sequence[str]) -> dict[str, str]:
-    if len(structures) <= len(_PALETTE):
-        return dict(zip(structures, _PALETTE, strict=False))
-    # Steps of the golden ratio keep structures with neighbouring values far apart in hue.
-    return {
-        name: colors.to_hex(tuple(colors.hsv_to_rgb((place * 0.618 % 1, (0.9, 0.55)[place % 2], 0.95))))
-        for place, name in enumerate(structures)
-    }
 
 
 def outlines(

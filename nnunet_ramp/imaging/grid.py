@@ -100,8 +100,6 @@ class Header:
     """DICOM's PatientID. It only ever groups cases."""
     frame: str | None = None
     """DICOM's frame of reference."""
-    slice_order: tuple[int, ...] | None = None
-    """The slices by DICOM's InstanceNumber; empty where that gives no order. None is the array's own order."""
     series: str | None = None
     """DICOM's SeriesInstanceUID. It is never stored."""
     slices: "Slices | None" = None

@@ -197,8 +197,8 @@ class Slices:
     @cached_property
     def _sources(self) -> NDArray[np.intp]:
         """The slice from which each of the grid's slices takes its labels."""
-        sources = np.rint(self._places).astype(np.intp)
-        # A tie must not go against the way back.
+        # Ties all go one way, so that equally thick slices get equally many. None may go against the way back.
+        sources = np.floor(self._places + 0.499).astype(np.intp)
         sources[self._slots] = np.arange(len(self.depths))
         return sources
 

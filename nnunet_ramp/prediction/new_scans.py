@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnunet_ramp.errors import Faults, RampError, blaming
-from nnunet_ramp.imaging.dicom import series as dicom
+from nnunet_ramp.imaging.dicom import headers as dicom
 from nnunet_ramp.imaging.names import ENDING, file_name, is_clutter
 from nnunet_ramp.imaging.patterns import Finder, check_unique, given_names, pair_channels
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from nnunet_ramp.display.overlays import structure_colours
+from nnunet_ramp.annotation.colours import structure_colours
 from nnunet_ramp.display.pages import render_page
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.report.coverage import coverage

@@ -8,7 +8,7 @@ from matplotlib.colors import to_rgb
 from PIL import Image
 
 from nnunet_ramp import RampError, inspect
-from nnunet_ramp.display.overlays import structure_colours
+from nnunet_ramp.annotation.colours import structure_colours
 from nnunet_ramp.display.planes import Plane, fullest_plane
 from nnunet_ramp.report.dataset.mixes import draw_cases, mix
 from nnunet_ramp.report.scans import Scans

@@ -1,6 +1,7 @@
 """Small DICOM series, structure sets and segmentations."""
 
 from pathlib import Path
+from uuid import uuid4
 
 import highdicom
 import numpy as np
@@ -10,10 +11,17 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.sr.codedict import codes
 from pydicom.valuerep import format_number_as_ds
 
+from nnunet_ramp.imaging.dicom.rtstruct import write_rtstruct
+from nnunet_ramp.imaging.dicom.series import open_series
 from tests.support.scan_files import ORIGIN, SPACING, volume
 
 FRAME = "1.2.826.0.1.3680043.8.498.77001"
 PATIENT_ID, PATIENT_NAME = "MRN-4711-SECRET", "Secret^Name"
+KINDS = {
+    "CT": {"SOPClassUID": uid.CTImageStorage},
+    "MR": {"SOPClassUID": uid.MRImageStorage},
+    "PT": {"SOPClassUID": uid.PositronEmissionTomographyImageStorage, "Units": "GML"},
+}
 
 
 def _decimals(values):
@@ -36,9 +44,9 @@ def write(path, content):
     content.save_as(path, enforce_file_format=True)
 
 
-def series(stored, direction=None, **attributes):
+def series(stored, direction=None, spacing=SPACING, origin=ORIGIN, **attributes):
     """The slices of `volume(stored, direction)`, numbered from 1."""
-    geometry, number = volume(stored, direction), uid.generate_uid()
+    geometry, number = volume(stored, direction, spacing, origin), uid.generate_uid()
     axes = np.reshape(geometry.GetDirection(), (3, 3)).T
     slices = []
     for index, plane in enumerate(stored):
@@ -46,7 +54,7 @@ def series(stored, direction=None, **attributes):
         content.update({"SeriesInstanceUID": number, "FrameOfReferenceUID": FRAME, "InstanceNumber": index + 1})
         content.ImagePositionPatient = _decimals(geometry.TransformIndexToPhysicalPoint((0, 0, index)))
         content.ImageOrientationPatient = _decimals(axes[:2].ravel())
-        content.PixelSpacing, content.SliceThickness = [SPACING[1], SPACING[0]], SPACING[2]
+        content.PixelSpacing, content.SliceThickness = _decimals(spacing[1::-1]), _decimals(spacing)[2]
         content.set_pixel_data(plane, "MONOCHROME2", 8 * plane.itemsize)
         content.update(attributes)
         slices.append(content)
@@ -57,6 +65,39 @@ def write_series(folder, slices, ending=".dcm"):
     """The file names are in no order."""
     for number, content in zip(np.random.default_rng(1).permutation(len(slices)), slices, strict=True):
         write(Path(folder) / f"IM{number}{ending}", content)
+    return slices
+
+
+def write_patient(folder, voxels, labels=None, structures=None, *, patient="p1", modality="CT", **options):
+    """One series, and a structure set if there are `labels`, under file names that tell nothing. Returns the slices.
+
+    `structures` gives each ROI's name and its label value or values. `options` are those of `series`: `direction`,
+    `spacing` and `origin` as SimpleITK has them, and DICOM attributes. A patient's series share a study and a frame.
+    """
+    study, frame = (uid.generate_uid(entropy_srcs=[patient, kind]) for kind in ("study", "frame"))
+    identity = {"PatientID": patient, "StudyInstanceUID": study, "FrameOfReferenceUID": frame}
+    slices = series(np.asarray(voxels, np.int16), Modality=modality, **{**identity, **KINDS[modality], **options})
+    files = [Path(folder, uuid4().hex) for _ in range(len(slices) + 1)]
+    for path, content in zip(files, slices, strict=False):
+        write(path, content)
+    if labels is not None:
+        values = {name: np.atleast_1d(value).tolist() for name, value in structures.items()}
+        write_rtstruct(files[-1], np.asarray(labels, np.uint8), values, open_series(Path(folder), files[:-1]))
+        drawn = pydicom.dcmread(files[-1])
+        drawn.update({"Manufacturer": "Clinic", "ManufacturerModelName": "Planner", "ApprovalStatus": "APPROVED"})
+        drawn.SeriesDescription = drawn.StructureSetDescription = drawn.StructureSetLabel = "Plan"
+        for region in drawn.StructureSetROISequence:
+            region.ROIGenerationAlgorithm, region.ROIGenerationDescription = "MANUAL", None
+        write(files[-1], drawn)
+    return slices
+
+
+def moved(slices, heights, shift=(0, 0)):
+    """Put the slices `heights` millimetres above the first. Per millimetre, each is shifted by `shift` in its plane."""
+    first = np.array(slices[0].ImagePositionPatient, float)
+    axes = np.array(slices[0].ImageOrientationPatient, float).reshape(2, 3)
+    for content, height in zip(slices, heights, strict=True):
+        content.ImagePositionPatient = _decimals(first + height * (np.cross(*axes) + np.array(shift) @ axes))
     return slices
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from nnunet_ramp.conversion.sources.file_source import Case
 from nnunet_ramp.errors import RampError, blaming, some_of
 from nnunet_ramp.imaging.formats.readers import Segments, open_segments, read_raster
-from nnunet_ramp.imaging.grid import Header
+from nnunet_ramp.imaging.grid import Header, Raster
 from nnunet_ramp.imaging.mask_placement import Patch, place, union
 from nnunet_ramp.imaging.mask_values import Key, LabelMap, binary_mask
 from nnunet_ramp.imaging.names import plain
@@ -72,17 +72,21 @@ class CaseOutlines:
         assert self.label_map is not None
         assert self._case.labels is not None
         with blaming(self._case.labels):
-            return place(self.label_map.draw(values), self._image.grid, self.notes)
+            return self._placed(self.label_map.draw(values))
 
     def _segment(self, segments: Segments, index: int) -> Patch | None:
         mask = segments.draw(index, self._image)
-        return None if mask is None else place(mask, self._image.grid, self.notes)
+        return None if mask is None else self._placed(mask)
+
+    def _placed(self, mask: Raster) -> Patch | None:
+        slices = self._image.slices
+        return place(mask if slices is None else slices.adopt(mask), self._image.grid, self.notes)
 
     def _mask(self, path: Path) -> Patch | None:
         with blaming(path):
             segments = open_segments(path)
             if segments is None:
-                return place(binary_mask(read_raster(path)), self._image.grid, self.notes)
+                return self._placed(binary_mask(read_raster(path)))
             if len(segments.names) > 1:
                 raise RampError(f"holds {some_of(segments.names)}, not one mask. Name it under `labels`, with a `map`.")
             return self._segment(segments, 0) if segments.names else None

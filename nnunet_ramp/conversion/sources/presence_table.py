@@ -84,19 +84,32 @@ def weak_labels(cells: Mapping[str, Cell], header: Header, case: str) -> dict[st
     for name, cell in cells.items():
         if isinstance(cell, range):
             where = f"The presence table puts {name} of {case} in slices {cell.start + 1}..{cell.stop}, but"
-            length = header.grid.shape[0]
-            if header.grid.is_2d:
-                raise RampError(f"{where} the image is 2D. Write yes.")
-            if cell.stop > length:
-                raise RampError(f"{where} the image has {length}. Mend the range.")
-            from_end = header.slice_order == tuple(reversed(range(length)))
-            if not from_end and header.slice_order not in (None, tuple(range(length))):
-                raise RampError(f"{where} the series' InstanceNumbers do not follow its slices. Write yes.")
-            start = length - cell.stop if from_end else cell.start
-            labels[name] = SliceRange(axis=0, start=start, stop=start + len(cell), from_end=from_end)
+            labels[name] = _slice_range(cell, header, where)
         elif cell is not None:
             labels[name] = cell
     return labels
+
+
+def _slice_range(cell: range, header: Header, where: str) -> SliceRange:
+    slices = header.slices
+    length = (header.grid if slices is None else slices).shape[0]
+    if header.grid.is_2d:
+        raise RampError(f"{where} the image is 2D. Write yes.")
+    numbers = list(range(length) if slices is None else slices.numbers or ())
+    ascending = sorted(set(numbers))
+    if not numbers or ascending not in (numbers, numbers[::-1]):
+        raise RampError(f"{where} the series' InstanceNumbers do not follow its slices. Write yes.")
+    if ascending[0] not in (0, 1) or ascending[-1] - ascending[0] >= length:
+        raise RampError(
+            f"{where} the series' {length} slices have the InstanceNumbers {ascending[0]} to {ascending[-1]}, so the "
+            "range may count slices that are not there. Export the whole series, or write yes."
+        )
+    if cell.stop > length:
+        raise RampError(f"{where} the image has {length}. Mend the range.")
+    from_end = numbers != ascending
+    span = range(length - cell.stop, length - cell.start) if from_end else cell
+    span = span if slices is None else slices.range_on_grid(span)
+    return SliceRange(axis=0, start=span.start, stop=span.stop, from_end=from_end)
 
 
 class _CaseIndex:

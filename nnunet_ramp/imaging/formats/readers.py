@@ -6,6 +6,7 @@ from typing import Protocol
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.dicom import series as dicom
+from nnunet_ramp.imaging.dicom.headers import is_dicom, open_file
 from nnunet_ramp.imaging.dicom.rtstruct import StructureSet
 from nnunet_ramp.imaging.dicom.seg import Segmentation
 from nnunet_ramp.imaging.formats import itk, nifti, pictures
@@ -39,7 +40,7 @@ def open_segments(path: Path) -> Segments | None:
         segments = SlicerSegments(itk.open_file(path))
         return segments if segments.names or path.name.lower().endswith(".seg.nrrd") else None
     if reader is dicom and path.is_file():
-        content = dicom.open_file(path)
+        content = open_file(path)
         if content.get("Modality") == "RTSTRUCT":
             return StructureSet(content)
         if content.get("Modality") == "SEG":
@@ -59,6 +60,6 @@ def _reader(path: Path) -> ModuleType:
         return itk
     if name.endswith(PICTURES):
         return pictures
-    if name.endswith(".dcm") or dicom.is_dicom(path):
+    if name.endswith(".dcm") or is_dicom(path):
         return dicom
     raise RampError("is in no format that can be read: DICOM, NIfTI, NRRD, MHA, PNG, TIFF, GIF, BMP or JPEG.")

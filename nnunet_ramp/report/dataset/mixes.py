@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from skimage.transform import resize
 
-from nnunet_ramp.display.overlays import Picture, outlines, slice_picture, structure_colours
+from nnunet_ramp.annotation.colours import structure_colours
+from nnunet_ramp.display.overlays import Picture, outlines, slice_picture
 from nnunet_ramp.display.planes import Plane
 from nnunet_ramp.recipe.settings import Vicinal
 from nnunet_ramp.report.scans import Scans

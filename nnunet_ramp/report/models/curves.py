@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nnunet_ramp.display.overlays import Picture, png_of, structure_colours
+from nnunet_ramp.annotation.colours import structure_colours
+from nnunet_ramp.display.overlays import Picture, png_of
 from nnunet_ramp.report.models.runs import ValidatedRun
 
 _TERM_PREFIX = "ramp/"

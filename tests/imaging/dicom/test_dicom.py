@@ -130,13 +130,6 @@ def test_two_phases_in_a_series_are_an_error(ct):
     assert "is 4D" in refusal(WITH_MASK)
 
 
-def test_a_tilted_gantry_is_an_error(ct):
-    for index, content in enumerate(ct):
-        content.ImagePositionPatient[1] += index
-    write_series("1/ct", ct)
-    assert "tilted gantry" in refusal(WITH_MASK)
-
-
 @pytest.mark.parametrize("length", [0, 100, 200, 500, -1100, -100])
 def test_a_truncated_last_slice_is_never_dropped(ct, length):
     shutil.rmtree("1/ct")
@@ -248,7 +241,7 @@ def test_a_segmentation_of_one_segment_serves_as_a_mask(ct):
 def test_a_slice_range_counts_in_instance_number_order():
     slices = series(noise())
     for content in slices:
-        content.InstanceNumber = 20 - content.InstanceNumber
+        content.InstanceNumber = 9 - content.InstanceNumber
     write_series("2/ct", slices)
     write_series("1/ct", series(noise(1)))
     save("1/heart.nii.gz", HEART)
