@@ -1,6 +1,5 @@
 """Made-up datasets for the speed benchmarks, with more structures or larger volumes than the public ones have."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +19,8 @@ def build_slabs(folder: Path, dataset_id: int, structures: int, shape: tuple[int
         mask[8:-8, 2 * (case % structures) : 2 * (case % structures) + 4] = 1
         for name, values in (("image", random.normal(size=shape).astype(np.float32)), (names[case % structures], mask)):
             sitk.WriteImage(sitk.GetImageFromArray(values), folder / str(case) / f"{name}.mha")
-    lines = ['name = "Slabs"', 'channels = ["MR"]', f"structures = {json.dumps(names)}", "[sources.made]"]
-    lines += ['images = "{case}/image.mha"', *(f'masks.{name} = "{{case}}/{name}.mha"' for name in names)]
-    (folder / "sources.toml").write_text("\n".join(lines))
-    convert(folder / "sources.toml", dataset_id, overwrite=True)
+    made = {"images": folder / "{case}/image.mha", "masks": folder / "{case}/{structure}.mha"}
+    convert(
+        {"name": "Slabs", "channels": "MR", "structures": names, "sources": {"made": made}}, dataset_id, overwrite=True
+    )
     datasets.plan(dataset_id, "2d" if len(shape) == 2 else "3d_fullres")

@@ -1,5 +1,6 @@
 """Any task of the Medical Segmentation Decathlon (Antonelli et al. 2022)."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 import nibabel
 from experiment import Download, command_line, paired, run
 
-from nnunet_ramp.errors import RampError
-from nnunet_ramp.storage.folders import read_json
+from nnunet_ramp import RampError
 
 FILE = r"(?P<case>[^/]+)\.nii(\.gz)?"
 
@@ -18,7 +18,10 @@ def find(folder: Path) -> Download:
     task = scans[0].image.parents[1]
     if any(scan.image.parents[1] != task for scan in scans):
         raise RampError(f"{folder} holds several tasks. Name one of them, such as {task}.")
-    description = read_json(task / "dataset.json")
+    try:
+        description = json.loads((task / "dataset.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise RampError(f"Cannot read {task / 'dataset.json'}: {error}") from None
     if not {"modality", "labels"} <= description.keys():
         raise RampError(f"{task} has no Decathlon dataset.json. For an nnU-Net dataset, use `nnunet-ramp annotate`.")
     channels = [name for _, name in sorted(description["modality"].items(), key=lambda item: int(item[0]))]

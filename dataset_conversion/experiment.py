@@ -1,7 +1,6 @@
 """What the scripts share: hide labels by a seed, describe the result as sources, and convert it."""
 
 import csv
-import json
 import os
 import re
 import shutil
@@ -10,6 +9,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,12 +21,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from tqdm import tqdm
 
-from nnunet_ramp.conversion.convert import convert
-from nnunet_ramp.errors import RampError, some_of, suggestion
-from nnunet_ramp.prediction.new_scans import ORIGINALS_FILE
-from nnunet_ramp.prediction.prepare import prepare
-from nnunet_ramp.storage.dataset.publish import check_destination
-from nnunet_ramp.storage.folders import RAW, ROOTS, Dataset, root
+from nnunet_ramp import Dataset, RampError, check_destination, convert, prepare
+
+NNUNET_FOLDERS = ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")
 
 
 @dataclass(frozen=True)
@@ -103,7 +100,9 @@ def paired(folder: Path, images: str, labels: str, example: str) -> list[Scan]:
     if not image_files:
         raise RampError(f"{folder} holds no file like {example}. Name the folder of the unpacked download.")
     if unpaired := sorted(image_files.keys() ^ label_files.keys()):
-        raise RampError(f"In {folder}, the image or the labels are missing for {some_of(unpaired)}. Unpack it again.")
+        raise RampError(
+            f"In {folder}, the image or the labels are missing for {', '.join(unpaired[:8])}. Unpack it again."
+        )
     return [Scan(case, case, image, label_files[case]) for case, image in image_files.items()]
 
 
@@ -115,7 +114,7 @@ def held_out(scans: Sequence[Scan], options: Namespace) -> list[str]:
     patient_of = {name: scan.patient for scan in scans for name in (scan.case, scan.patient)}
     names = options.test_list.read_text(encoding="utf-8-sig").split()
     if unknown := [name for name in names if name not in patient_of]:
-        raise RampError(f"{options.test_list} names scans that the download lacks: {some_of(unknown)}.")
+        raise RampError(f"{options.test_list} names scans that the download lacks: {', '.join(unknown[:8])}.")
     return sorted({patient_of[name] for name in names})
 
 
@@ -143,9 +142,14 @@ def slices_of(labels: Path, image: Path) -> NDArray[Any]:
     """A label map with its slices first, in the image's order. ITK refuses the skewed axes of some NIfTI files."""
     if labels.suffix.lower() == ".nrrd":
         return sitk.GetArrayFromImage(sitk.ReadImage(labels))
+    return np.asarray(turned_as(labels, image).dataobj).T
+
+
+def turned_as(labels: Path, image: Path) -> Any:
+    """A NIfTI label map, with its axes in the order and direction of the image's."""
     volumes: list[Any] = [nibabel.load(path) for path in (labels, image)]
-    turn = nibabel.orientations.ornt_transform(*(nibabel.io_orientation(own.affine) for own in volumes))
-    return np.asarray(volumes[0].as_reoriented(turn).dataobj).T
+    turn = nibabel.orientations.ornt_transform(*(nibabel.io_orientation(volume.affine) for volume in volumes))
+    return volumes[0].as_reoriented(turn)
 
 
 def weak_labels(scan: Scan, structures: Mapping[str, Sequence[int]]) -> dict[str, str]:
@@ -157,8 +161,8 @@ def weak_labels(scan: Scan, structures: Mapping[str, Sequence[int]]) -> dict[str
     return {name: f"{found[0]}..{found[-1]}" if found.size else "no" for name, found in slices.items()}
 
 
-def lay_out(download: Download, source: Source, folder: Path) -> Iterator[str]:
-    """Copy a source's files to `folder`, and yield its lines of the sources file."""
+def lay_out(download: Download, source: Source, folder: Path) -> dict[str, Any]:
+    """Copy a source's files to `folder`, and return its settings for `convert`."""
     scans = [scan for scan in download.scans if scan.patient in source.patients]
     for scan in tqdm(scans, f"Collecting {source.name}", delay=1):
         place = folder / source.name / scan.patient / scan.case
@@ -172,22 +176,19 @@ def lay_out(download: Download, source: Source, folder: Path) -> Iterator[str]:
         for role, path in files.items():
             name = role + (".nii.gz" if path.suffix.lower() == ".gz" else path.suffix.lower())
             (shutil.move if path.parent == place else shutil.copyfile)(path, place / name)
-            patterns[role] = json.dumps(f"{source.name}/{{patient}}/{{case}}/{name}")
-    yield f"[sources.{source.name}]"
-    yield f"images = [{', '.join(patterns[f'channel{number}'] for number in range(len(download.channels)))}]"
+            patterns[role] = folder / source.name / "{patient}" / "{case}" / name
+    settings: dict[str, Any] = {"images": [patterns[f"channel{number}"] for number in range(len(download.channels))]}
     if source.structures:
         # These datasets are labelled in full, so a structure without a voxel is really absent.
-        yield 'empty = "absent"'
+        settings["empty"] = "absent"
     if "labels" in patterns:
-        yield f"labels = {patterns['labels']}"
-        yield from (f"map.{name} = {list(download.structures[name])}" for name in source.structures)
-    else:
-        yield from (f"masks.{name} = {patterns[name]}" for name in source.structures)
+        return settings | {"labels": patterns["labels"], "map": {n: download.structures[n] for n in source.structures}}
+    return settings | {"masks": {name: patterns[name] for name in source.structures}}
 
 
-def write_sources(download: Download, sources: Sequence[Source], folder: Path, weak: bool = False) -> Path:
+def describe(download: Download, sources: Sequence[Source], folder: Path, weak: bool = False) -> dict[str, Any]:
     folder.mkdir()
-    settings: dict[str, object] = {
+    settings: dict[str, Any] = {
         "name": download.name,
         "channels": list(download.channels),
         "structures": list(download.structures),
@@ -195,7 +196,7 @@ def write_sources(download: Download, sources: Sequence[Source], folder: Path, w
     if download.size:
         settings["size"] = [download.size, download.size]
     if weak:
-        settings["presence"] = "presence.csv"
+        settings["presence"] = folder / "presence.csv"
         with (folder / "presence.csv").open("w", newline="", encoding="utf-8") as file:
             table = csv.DictWriter(file, ["case", *download.structures])
             table.writeheader()
@@ -204,17 +205,13 @@ def write_sources(download: Download, sources: Sequence[Source], folder: Path, w
                 for scan in download.scans:
                     if hidden and scan.patient in source.patients:
                         table.writerow({"case": f"{source.name}_{scan.case}", **weak_labels(scan, hidden)})
-    lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
-    for source in sources:
-        lines += lay_out(download, source, folder)
-    (folder / "sources.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    return folder / "sources.toml"
+    return settings | {"sources": {source.name: lay_out(download, source, folder) for source in sources}}
 
 
 @contextmanager
 def nnunet_folders(folder: Path) -> Iterator[None]:
     before = dict(os.environ)
-    os.environ.update({variable: str(folder / variable) for variable in ROOTS})
+    os.environ.update({variable: str(folder / variable) for variable in NNUNET_FOLDERS})
     try:
         yield
     finally:
@@ -227,13 +224,15 @@ def add_test_set(converted: Path, dataset: Dataset, channels: int) -> None:
     ending = dataset.dataset_json()["file_ending"]
     patterns = [converted / "imagesTr" / f"{{case}}_{channel:04d}{ending}" for channel in range(channels)]
     cases = prepare(dataset.name, patterns, converted / "imagesTs").cases
-    (converted / "imagesTs" / ORIGINALS_FILE).unlink()
+    for record in (converted / "imagesTs").glob("*.json"):  # It leads back to files that are about to be removed.
+        record.unlink()
     (converted / "labelsTs").mkdir()
     for case in tqdm(cases, "Writing test labels", delay=1):
-        labels = sitk.ReadImage(converted / "labelsTr" / f"{case}{ending}")
-        image = sitk.ReadImage(converted / "imagesTs" / f"{case}_0000{ending}")
-        placed = sitk.Resample(labels, image, interpolator=sitk.sitkNearestNeighbor)
-        sitk.WriteImage(placed, converted / "labelsTs" / f"{case}{ending}", useCompression=True)
+        labels, target = (converted / folder / f"{case}{ending}" for folder in ("labelsTr", "labelsTs"))
+        if ending == ".nii.gz":
+            nibabel.save(turned_as(labels, converted / "imagesTs" / f"{case}_0000{ending}"), target)
+        else:
+            shutil.copyfile(labels, target)
     for name in ("imagesTs", "labelsTs"):
         (converted / name).rename(dataset.raw / name)
 
@@ -241,22 +240,26 @@ def add_test_set(converted: Path, dataset: Dataset, channels: int) -> None:
 def build(download: Download, options: Namespace) -> None:
     for name in options.structures or ():
         if name not in download.structures:
-            raise RampError(f"{download.name} has no structure '{name}'. {suggestion(name, download.structures)}")
+            (closest,) = get_close_matches(name, download.structures, n=1, cutoff=0)
+            raise RampError(
+                f"{download.name} has no structure '{name}'. Did you mean '{closest}'? "
+                f"It has: {', '.join(download.structures)}."
+            )
     structures = list(dict.fromkeys(options.structures or download.structures))
     download = replace(download, structures={name: download.structures[name] for name in structures})
     test = held_out(download.scans, options)
     sources = draw_sources(list({scan.patient for scan in download.scans} - set(test)), structures, options)
-    check_destination(options.dataset_id, download.name, overwrite=options.overwrite)
+    raw_folder = check_destination(options.dataset_id, download.name, overwrite=options.overwrite).raw.parent
 
-    root(RAW).mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".collecting-", dir=root(RAW)) as name:
-        scratch = Path(name)
+    raw_folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".collecting-", dir=raw_folder) as name:
+        scratch = Path(name).absolute()
         # The test set goes first, so that a fault in it leaves nothing behind.
         if test:
-            test_sources = write_sources(download, [Source("test", structures, test)], scratch / "test")
+            test_sources = describe(download, [Source("test", structures, test)], scratch / "test")
             with nnunet_folders(scratch):
                 test_set = convert(test_sources, options.dataset_id).dataset.raw
-        training_sources = write_sources(download, sources, scratch / "training", options.weak_labels)
+        training_sources = describe(download, sources, scratch / "training", options.weak_labels)
         conversion = convert(training_sources, options.dataset_id, overwrite=options.overwrite)
         if test:
             add_test_set(test_set, conversion.dataset, len(download.channels))

@@ -6,7 +6,7 @@ import numpy as np
 from experiment import Download, Scan, command_line, files_under, run
 from PIL import Image
 
-from nnunet_ramp.errors import RampError
+from nnunet_ramp import RampError
 
 STRUCTURES = ("left_lung", "right_lung", "heart")
 RAW_SIDE = 2048

@@ -1,27 +1,12 @@
 """Train one nnU-Net from scans that were each labelled for only some structures, or not at all.
 
-Every Python start imports this module through `nnunet_ramp.pth`, so it loads the public functions only on use.
+Every Python start imports this module through `nnunet_ramp.pth`, so it loads the public names only on use.
+`__init__.pyi` is the one list of them, for type checkers and for this loading alike.
 """
 
 import os
 
-_PUBLIC = {
-    "RampError": "errors",
-    "annotate": "conversion.annotate",
-    "complete": "labelling.complete",
-    "configure": "training.configure",
-    "convert": "conversion.convert",
-    "evaluate": "evaluation.evaluate",
-    "export": "prediction.export",
-    "find_best": "selection.find_best",
-    "inspect": "report.dataset.inspect",
-    "merge": "conversion.merge",
-    "prepare": "prediction.prepare",
-    "restore": "prediction.restore",
-    "run_demo": "demo.run",
-    "write_fingerprint": "storage.dataset.ct_window",
-    "write_report": "report.models.page",
-}
+__version__ = "0.3.0"
 
 
 def register() -> None:
@@ -39,12 +24,11 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> object:
-    if name not in _PUBLIC:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from importlib import import_module
+    from lazy_loader import attach_stub
 
-    return getattr(import_module(f"{__name__}.{_PUBLIC[name]}"), name)
+    load, _, names = attach_stub(__name__, __file__)
+    return sorted([*names, "register"]) if name == "__all__" else load(name)
 
 
-def __dir__() -> list[str]:
-    return sorted([*_PUBLIC, "register"])
+def __dir__() -> object:
+    return __getattr__("__all__")

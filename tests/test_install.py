@@ -35,6 +35,8 @@ def run(*command, cwd, **environment):
 def test_the_wheel_registers_our_trainers_beside_a_users_own_and_uninstalls_cleanly(tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     (wheel,) = tmp_path.glob("*.whl")
+    assert f"-{nnunet_ramp.__version__}-" in wheel.name
+    assert {"nnunet_ramp/__init__.pyi", "nnunet_ramp/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
     top_level = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in top_level if name.removesuffix(".py").isidentifier()} == {"nnunet_ramp"}
 
@@ -76,6 +78,12 @@ def test_help_imports_no_heavy_library():
     }
 
 
-@pytest.mark.parametrize("name", dir(nnunet_ramp))
+@pytest.mark.parametrize("name", nnunet_ramp.__all__)
 def test_every_public_name_resolves(name):
-    assert callable(getattr(nnunet_ramp, name))
+    assert getattr(nnunet_ramp, name).__name__ == name
+    assert name in dir(nnunet_ramp)
+
+
+def test_a_python_start_imports_nothing_but_the_package_itself(tmp_path):
+    script = "import os, sys; before = set(sys.modules); import nnunet_ramp; print(*set(sys.modules) - before)"
+    assert run(sys.executable, "-S", "-c", script, cwd=ROOT).stdout == "nnunet_ramp\n"

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.errors import RampError, suggestion
+from nnunet_ramp.errors import RampError, some_of, suggestion
 
 TABLE_KEY = "ramp"
 MODEL_KEY = "ramp_model"
@@ -115,6 +115,9 @@ class AnnotationTable(_Frozen):
     """A hash of the images and labels, so that the table changes whenever they do."""
     reading: Reading = Reading()
 
+    def __repr__(self) -> str:
+        return f"<AnnotationTable: {len(self.cases)} cases from {some_of(self.sources)}>"
+
     @classmethod
     def from_dataset_json(
         cls, dataset_json: Mapping[str, Any], listings: Iterable[Collection[str]] = ()
@@ -156,7 +159,8 @@ class AnnotationTable(_Frozen):
         """In format 2: the records in the order of their sorted names, and one hash of all the names together."""
         named, names = self.to_json(), sorted(self.cases)
         cases = [named["cases"][name] for name in names]
-        return named | {"format": FORMAT, "cases": cases, "names": _hash(names), "identity": self.identity()}
+        added = {"sources": list(self.sources), "names": _hash(names), "identity": self.identity()}
+        return named | {"format": FORMAT, "cases": cases} | added
 
     def identity(self) -> str:
         """A hash that differs between any two tables that differ, whichever format they are stored in."""
@@ -203,8 +207,11 @@ def _named(stored: Mapping[str, Any], listings: Iterable[Collection[str]]) -> di
             "The annotation table in dataset.json is for other cases than the dataset's folder holds. "
             "Copy the whole folder again, or convert and preprocess the dataset again."
         )
-    rest = {key: value for key, value in stored.items() if key not in ("names", "identity")}
-    return rest | {"format": 1, "cases": dict(zip(names, stored["cases"], strict=True))}
+    rest = {key: value for key, value in stored.items() if key not in ("sources", "names", "identity")}
+    # Tables and pages show the sources in the order in which the user gave them.
+    place = {source: index for index, source in enumerate(stored.get("sources", ()))}
+    cases = sorted(zip(names, stored["cases"], strict=True), key=lambda case: place.get(case[1].get("source"), 0))
+    return rest | {"format": 1, "cases": dict(cases)}
 
 
 def _validated(model: type[_Model], stored: Mapping[str, Any]) -> _Model:

@@ -1,9 +1,11 @@
 """The `nnunet-ramp` executable. Commands import their work when called, so that `--help` is instant."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from nnunet_ramp import __version__
 from nnunet_ramp.cli import data, models, pages, training
 from nnunet_ramp.errors import RampError
 
@@ -16,6 +18,21 @@ app = typer.Typer(
 )
 for group in (data, training, models, pages):
     app.add_typer(group.commands)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"nnunet-ramp {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

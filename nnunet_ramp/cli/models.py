@@ -57,7 +57,6 @@ def evaluate(
 ) -> None:
     """Score predictions on what is annotated."""
     from nnunet_ramp.evaluation.evaluate import evaluate
-    from nnunet_ramp.evaluation.score_text import evaluation_text
 
     evaluation = evaluate(
         dataset,
@@ -70,7 +69,7 @@ def evaluate(
         voxels=voxels,
         tolerance=tolerance,
     )
-    print(evaluation_text(evaluation))
+    print(evaluation)
     print(f"\nWrote {output} and the CSV files beside it." if output else "\nFor each case's scores, add -o FILE.json.")
 
 
@@ -84,7 +83,7 @@ def find_best(
     single: Annotated[bool, typer.Option("--no-ensembles", "--disable_ensembling", help="Try no pairs.")] = False,
 ) -> None:
     """Choose the best model or ensemble, and its postprocessing."""
-    from nnunet_ramp.selection.find_best import find_best, selection_text
+    from nnunet_ramp.selection.find_best import find_best
 
     selection = find_best(
         dataset,
@@ -94,7 +93,7 @@ def find_best(
         folds=folds or (),
         ensembles=not single,
     )
-    print(selection_text(selection))
+    print(selection)
 
 
 @commands.command(cls=ListsAsInNnUNet)
@@ -112,7 +111,7 @@ def complete(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Move a dataset with the new id aside.")] = False,
 ) -> None:
     """Make a fully labelled dataset, with the missing structures from a model."""
-    from nnunet_ramp.labelling.complete import complete, completion_text
+    from nnunet_ramp.labelling.complete import complete
 
     completion = complete(
         dataset,
@@ -125,7 +124,7 @@ def complete(
         device=device,
         overwrite=overwrite,
     )
-    print(completion_text(completion))
+    print(completion)
 
 
 @commands.command(cls=ListsAsInNnUNet)

@@ -22,10 +22,10 @@ def configure(
     import shlex
 
     from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
-    from nnunet_ramp.training import configure as configurations
+    from nnunet_ramp.training.configure import configure
 
     options = [] if plans == "nnUNetPlans" else ["-p", plans]
-    for added in configurations.configure(dataset, name, base, small, settings or (), plans):
+    for added in configure(dataset, name, base, small, settings or (), plans):
         opened = OpenDataset.find(dataset)
         fold = "all" if opened.stored_table and not opened.splits else "0"  # Without a table, nnU-Net makes folds.
         command = shlex.join(["nnUNetv2_train", dataset, added, fold, "-tr", "nnUNetTrainerRAMP", *options])

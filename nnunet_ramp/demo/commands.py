@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from tqdm import tqdm
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.folders import ROOTS
@@ -38,18 +38,16 @@ class Commands:
         """Run the command lines side by side, each with its output in a log. The first failure stops the others."""
         with ExitStack() as stack:
             running = [self._start(line, variables, stack) for line in lines]
-            columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-            progress = stack.enter_context(Progress(*columns, transient=True, disable=not sys.stdout.isatty()))
-            tasks = [progress.add_task("") for _ in running]
+            bars = [stack.enter_context(tqdm(bar_format="{elapsed} {desc}", leave=False, disable=None)) for _ in lines]
             while True:
                 statuses = [process.poll() for process, _ in running]
-                for line, status, (_, log), task in zip(lines, statuses, running, tasks, strict=True):
+                for line, status, (_, log), bar in zip(lines, statuses, running, bars, strict=True):
                     output = log.read_text(encoding="utf-8", errors="replace")
                     if status:
                         ending = "\n".join(output.splitlines()[-15:])
                         raise RampError(f"`{line}` failed with status {status}. {log} ends with:\n{ending}")
                     finished = len(re.findall("Epoch time", output))
-                    progress.update(task, description=f"epochs done: {finished}" if finished else "")
+                    bar.set_description_str(f"epochs done: {finished}" if finished else "")
                 if None not in statuses:
                     return
                 time.sleep(0.2)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ _SIDE_INCHES, _DPI = 3.6, 100
 
 @dataclass(frozen=True)
 class Picture:
-    png: bytes
+    png: bytes = field(repr=False)
     caption: str
 
 

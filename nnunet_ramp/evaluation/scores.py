@@ -68,8 +68,10 @@ class GroupScore:
     surface_dice: Estimate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation:
+    """What `evaluate` measured. Printing it gives the command's tables."""
+
     scores: tuple[CaseScore, ...]
     structures: Mapping[str, GroupScore]
     """Every structure of the dataset. One that no case scores has `cases == 0` and NaN."""
@@ -86,6 +88,15 @@ class Evaluation:
     """What a reader of these scores must know."""
     comparison: "Comparison | None" = None
     """With the second model, if one was given."""
+
+    def __repr__(self) -> str:
+        scored = sum(bool(group.cases) for group in self.structures.values())
+        return f"<Evaluation: Dice {self.overall.dice.mean:.3f} over {scored} structures in {self.overall.cases} cases>"
+
+    def __str__(self) -> str:
+        from nnunet_ramp.evaluation.score_text import evaluation_text
+
+        return evaluation_text(self)
 
 
 def common_unit(scores: Sequence[CaseScore]) -> Unit | None:

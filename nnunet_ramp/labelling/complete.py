@@ -3,7 +3,6 @@
 import pickle
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,9 @@ from nnunet_ramp.annotation.table import CASE_LISTS, TABLE_KEY, AnnotationTable,
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.labelling.completed_dataset import CompletedDataset
 from nnunet_ramp.labelling.filling import OpenLabels, uncertainty
-from nnunet_ramp.labelling.review import REVIEW_FILE, Filled, Review, rank, write_review
+from nnunet_ramp.labelling.review import REVIEW_FILE, Filled, rank, write_review
 from nnunet_ramp.parallel import for_each_case, map_cases
 from nnunet_ramp.prediction.predictor import Predictor, find_device
 from nnunet_ramp.storage.dataset.ct_window import ct_channels, measure_cases
@@ -33,27 +33,6 @@ from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, Splits, chosen_split
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.model.choice import DEFAULT_TRAINER, Choice, choose_models
 from nnunet_ramp.storage.model.trained_model import FINAL_CHECKPOINT, Fold, Model
-from nnunet_ramp.tables import aligned
-
-
-@dataclass(frozen=True)
-class Completion:
-    dataset: Dataset
-    choice: Choice
-    review: tuple[Review, ...]
-    """The cases that were filled in, most uncertain first."""
-    folds: int
-    """How many the splits have. With none, train fold `all`."""
-    mirroring: bool
-    """False where the model was trained without, as ours are when a structure is one-sided."""
-    commands: tuple[str, ...]
-    """Those that plan the new dataset, and train on it without copying its case names into prediction folders."""
-    stock_command: str
-    """In place of the last: the training with stock nnU-Net alone."""
-
-    @property
-    def review_file(self) -> Path:
-        return self.dataset.raw / REVIEW_FILE
 
 
 def complete(
@@ -67,7 +46,7 @@ def complete(
     checkpoint: str = FINAL_CHECKPOINT,
     device: str | None = None,
     overwrite: bool = False,
-) -> Completion:
+) -> CompletedDataset:
     """Write the dataset `new_id`, in which every case has every structure. The old one is only read.
 
     Given labels stay as they are, and the table records the rest as model-labelled. Without configurations, the model
@@ -129,7 +108,7 @@ def complete(
     training = f"nnUNetv2_train {new.id} {_planned_configuration(choice.models[0])} {0 if splits else 'all'}"
     commands = planning, f"{training} -tr {DEFAULT_TRAINER}"
     stock = training if predictor.mirrors else f"{training} -tr nnUNetTrainerNoMirroring"
-    return Completion(new, choice, review, len(splits), predictor.mirrors, commands, stock)
+    return CompletedDataset(new, choice, review, len(splits), predictor.mirrors, commands, stock)
 
 
 def _check_models(dataset: Dataset, choice: Choice) -> None:
@@ -194,38 +173,3 @@ def _planned_configuration(model: Model) -> str:
     """The new dataset's plans will have only nnU-Net's own configurations."""
     patch_size = PlansManager(model.plans()).get_configuration(model.configuration).patch_size
     return "2d" if len(patch_size) == 2 else "3d_fullres"
-
-
-def completion_text(completion: Completion) -> str:
-    rows = [["Review first", "Uncertainty", "Structure"]]
-    for review in completion.review[:10]:
-        first = review.filled[0]
-        rows.append([review.case, f"{first.uncertainty:.3f}", first.structure + ("" if first.voxels else " (empty)")])
-    lines = [
-        f"Wrote {completion.dataset.raw}.",
-        f"{len(completion.review)} cases hold model-labelled structures, from {completion.choice}"
-        + (", with postprocessing." if completion.choice.postprocessing else "."),
-    ]
-    if empty := sum(bool(review.empty) for review in completion.review):
-        lines.append(f"In {empty} of them a structure was left empty, and training will take it as absent there.")
-    lines += ["", aligned(rows), f"The whole list is {completion.review_file}.", "", "Train on it with:"]
-    lines += [f"  {command}" for command in completion.commands]
-    lines += [
-        "Stock nnU-Net trains on it too. It copies the case names into each prediction folder, unless you predict with "
-        "its 'nnunet-ramp export':",
-        f"  {completion.stock_command}",
-    ]
-    if not completion.mirroring:
-        lines.append("That trainer does not mirror, like the model above: mirroring mixes up one-sided structures.")
-    if completion.folds:
-        folds = "fold 0" if completion.folds == 1 else f"folds 0 to {completion.folds - 1}"
-        lines.append(f"The splits have {folds}, and validate only on cases that were complete before.")
-        if completion.folds < 5:
-            lines.append("Train no other numbered fold: nnU-Net would validate it on model-labelled cases.")
-    else:
-        lines.append("Train fold all: no case that was complete before can be held out to validate on.")
-    lines.append(
-        "Cross-validation on this dataset is no independent estimate: the model that filled in the labels has seen "
-        "the same cases. Judge the result on a separate test set."
-    )
-    return "\n".join(lines)

@@ -1,83 +1,41 @@
 """nnU-Net's choice of configuration, ensemble and postprocessing, scored on what is annotated."""
 
-import math
-import pickle
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 from nnunet_ramp.arguments import as_list
-from nnunet_ramp.atomic import replacing_folder, write_json, write_text
+from nnunet_ramp.atomic import replacing_folder
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.evaluation.metrics.bootstrap import Estimate, Observation, estimate
+from nnunet_ramp.evaluation.metrics.bootstrap import Observation, estimate
 from nnunet_ramp.evaluation.nnunet_summary import overlap_summary, save_summary
 from nnunet_ramp.evaluation.references import Predictions, References, find_references
-from nnunet_ramp.evaluation.score_text import estimate_text
 from nnunet_ramp.evaluation.scoring import Counts, overlaps_of, score_cases
 from nnunet_ramp.parallel import for_each_case
+from nnunet_ramp.selection.choice_files import write_choice, write_instructions
 from nnunet_ramp.selection.ensembles import has_probabilities, write_ensemble
 from nnunet_ramp.selection.postprocessing import (
-    Decision,
     Step,
     apply_steps,
     choose_steps,
-    keep_largest,
     mean_dice,
     validated_structures,
 )
+from nnunet_ramp.selection.ranking import Candidate, Selection
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.dataset.reader import CaseReader
+from nnunet_ramp.storage.dataset.splits import SPLITS_FILE
 from nnunet_ramp.storage.folders import Dataset, read_json
 from nnunet_ramp.storage.model.choice import (
     DEFAULT_TRAINER,
     SELECTION_FOLDER,
     matching_models,
     parse_fold,
-    validation_digest,
 )
 from nnunet_ramp.storage.model.instructions import postprocessing_command, prediction_commands
 from nnunet_ramp.storage.model.trained_model import Fold, Model
-from nnunet_ramp.tables import aligned
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A model, or an ensemble of two."""
-
-    models: tuple[Model, ...]
-    dice: Estimate
-    """The mean over structures."""
-    structures: Mapping[str, float]
-
-    @property
-    def name(self) -> str:
-        return " + ".join(model.name for model in self.models)
-
-
-@dataclass(frozen=True)
-class Selection:
-    candidates: tuple[Candidate, ...]
-    """Best first. In a tie, a single model comes before an ensemble."""
-    folds: tuple[int, ...]
-    decisions: tuple[Decision, ...]
-    postprocessed: Candidate
-    """The best candidate after the adopted steps."""
-    folder: Path
-    """Holds `postprocessing.pkl`, `plans.json` and the `postprocessed` cross-validation predictions."""
-    commands: tuple[str, ...]
-    notes: tuple[str, ...]
-
-    @property
-    def best(self) -> Candidate:
-        return self.candidates[0]
-
-    @property
-    def steps(self) -> list[Step]:
-        return [decision.step for decision in self.decisions if decision.adopted]
 
 
 def find_best(
@@ -93,6 +51,9 @@ def find_best(
 
     Predictions stay unmasked, and each case is scored on its annotated structures. By default this takes every
     validated model and fold, but on partial labels no stock trainer's. An earlier result stays until the new is whole.
+
+    Example:
+        find_best(501, ["2d", "3d_fullres"]).best.name
     """
     opened = OpenDataset.find(dataset)
     found, dataset_json = opened.dataset, opened.dataset_json
@@ -148,10 +109,10 @@ def find_best(
         selection = Selection(
             tuple(ranked), tuple(chosen_folds), tuple(decisions), postprocessed, folder, tuple(commands), tuple(notes)
         )
-        _write_choice(selection, scratch)
+        write_choice(selection, scratch)
         if pairs:
             shutil.rmtree(scratch / "ensembles")
-    _write_instructions(found, selection, models, ensembles)
+    write_instructions(found, selection, models, ensembles)
     return selection
 
 
@@ -204,7 +165,7 @@ def _validated(
                     f"The first stage {first.name} has not validated fold {some_of(lacking)}, so the scores of its "
                     "cascade are no cross-validation. Train the same numbered folds of both stages, in order."
                 )
-    splits = dataset.preprocessed / "splits_final.json"
+    splits = dataset.preprocessed / SPLITS_FILE
     if splits.is_file() and len(chosen) < (total := len(read_json(splits))):
         notes.append(f"The choice rests on {len(chosen)} of {total} folds.")
     return models, chosen, notes
@@ -244,67 +205,3 @@ def _write_postprocessed(
         return reader.write(path, apply_steps(steps, prediction.values), prediction.properties)
 
     return for_each_case(write, predictions, "Postprocessing")
-
-
-def _write_choice(selection: Selection, folder: Path) -> None:
-    models, steps = selection.best.models, selection.steps
-    for name in ("plans.json", "dataset.json"):
-        shutil.copyfile(models[0].folder / name, folder / name)
-    content = ([keep_largest] * len(steps), [step.arguments for step in steps])
-    (folder / "postprocessing.pkl").write_bytes(pickle.dumps(content, protocol=4))
-
-    def scores(each: Candidate) -> dict[str, Any]:
-        structures = {name: None if math.isnan(dice) else dice for name, dice in each.structures.items()}
-        return {"models": [model.name for model in each.models], "dice": each.dice.mean, "structures": structures}
-
-    choice = {
-        "models": [model.name for model in models],
-        "folds": selection.folds,
-        "validation": validation_digest(models, selection.folds),
-        "steps": [step.arguments for step in steps],
-        "decisions": [{"step": d.step.name, "adopted": d.adopted, "reason": d.reason} for d in selection.decisions],
-        "postprocessed": scores(selection.postprocessed),
-        "candidates": [scores(each) for each in selection.candidates],
-        "notes": selection.notes,
-    }
-    write_json(folder / "choice.json", choice)
-
-
-def _write_instructions(dataset: Dataset, selection: Selection, models: Sequence[Model], ensembles: bool) -> None:
-    """The two files that stock writes, in its layout, for scripts that read them."""
-
-    def identifier(each: Candidate) -> str:
-        names = [model.name for model in each.models]
-        return names[0] if len(names) == 1 else "___".join(["ensemble", *names, "_".join(map(str, selection.folds))])
-
-    def parts(model: Model, plans_key: str) -> dict[str, str]:
-        return {"configuration": model.configuration, "trainer": model.trainer, plans_key: model.plans_name}
-
-    information = {
-        "folds": selection.folds,
-        "dataset_name_or_id": dataset.name,
-        "considered_models": [parts(model, "plans") for model in models],
-        "ensembling_allowed": ensembles,
-        "all_results": {identifier(each): each.dice.mean for each in selection.candidates},
-        "best_model_or_ensemble": {
-            "result_on_crossval_pre_pp": selection.best.dice.mean,
-            "result_on_crossval_post_pp": selection.postprocessed.dice.mean,
-            "postprocessing_file": str(selection.folder.absolute() / "postprocessing.pkl"),
-            "some_plans_file": str(selection.folder.absolute() / "plans.json"),
-            "selected_model_or_models": [parts(model, "plans_identifier") for model in selection.best.models],
-        },
-    }
-    write_json(dataset.results / "inference_information.json", information)
-    write_text(dataset.results / "inference_instructions.txt", "".join(f"{line}\n" for line in selection.commands))
-
-
-def selection_text(selection: Selection) -> str:
-    rows = [["Model", "Dice", "Cases"]]
-    rows += [[each.name, estimate_text(each.dice, 4), str(each.dice.cases)] for each in selection.candidates]
-    lines = [f"Cross-validation over folds {' '.join(map(str, selection.folds))}, on annotated structures:", ""]
-    lines += [aligned(rows), "", f"Best: {selection.best.name}", "", "Keeping only the largest component of"]
-    for decision in selection.decisions:
-        lines.append(f"  {decision.step.name}: {'adopted' if decision.adopted else 'not adopted'} ({decision.reason})")
-    lines.append(f"Dice after postprocessing: {estimate_text(selection.postprocessed.dice, 4)}")
-    lines.append("These cases made the choice, so expect somewhat less on new ones.")
-    return "\n".join([*lines, *selection.notes, "", "Predict with:", *(f"  {each}" for each in selection.commands)])

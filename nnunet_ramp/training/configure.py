@@ -2,12 +2,13 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from nnunet_ramp.arguments import as_list
 from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError, suggestion
-from nnunet_ramp.recipe.overrides import BLOCK_KEY, merged, overridden, parse_settings
+from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened, merged, overridden, parse_settings
 from nnunet_ramp.recipe.settings import DEFAULT
 from nnunet_ramp.storage.folders import Dataset, read_json
 
@@ -22,13 +23,18 @@ def configure(
     name: str,
     base: str = "2d",
     small: bool = False,
-    settings: Iterable[str] = (),
+    settings: str | Iterable[str] | Mapping[str, Any] = (),
     plans: str = "nnUNetPlans",
+    **keywords: Any,
 ) -> list[str]:
     """Add the configuration `name`, which inherits from `base` and shares its preprocessed data.
 
-    `small` narrows the network and the batch for a CPU. `settings` are `KEY=VALUE` texts of the recipe. Returns the
-    names that were added: from the first stage of a cascade, also a second stage with the same settings.
+    `small` narrows the network and the batch for a CPU. The recipe's settings are given as keywords, or in
+    `settings` as a mapping or as `KEY=VALUE` texts. Returns the names that were added: from the first stage of a
+    cascade, also a second stage with the same settings.
+
+    Example:
+        configure(501, "quick", small=True, epochs=10, teacher=False, vicinal={"alpha": 1})
     """
     if not re.fullmatch(r"[A-Za-z0-9]+([_.-][A-Za-z0-9]+)*", name):
         raise RampError(f"'{name}' cannot name a configuration. Use letters and digits, joined by single _ . or -")
@@ -44,7 +50,7 @@ def configure(
         raise RampError(f"{plans} has no configuration '{base}'. {suggestion(base, existing)}")
     if name in _ancestry(existing, base):
         raise RampError(f"'{base}' inherits from '{name}', so '{name}' cannot inherit from it. Choose another name.")
-    block = parse_settings(settings)
+    block = parse_settings([*_as_texts(settings), *_as_texts(keywords)])
     added = {name: _child(existing, base, small, block)}
     if first_stage := _resolved(existing, base).get("previous_stage"):
         raise RampError(
@@ -60,6 +66,12 @@ def configure(
             raise RampError(f"That would change '{other}', which has trained models. Choose another name than {name}.")
     write_json(path, content | {"configurations": updated})
     return list(added)
+
+
+def _as_texts(settings: str | Iterable[str] | Mapping[str, Any]) -> list[str]:
+    if isinstance(settings, Mapping):
+        return [f"{key}={value}" for key, value in flattened(settings)]
+    return as_list(settings)
 
 
 def _ancestry(configurations: dict[str, Any], name: str) -> list[str]:

@@ -291,3 +291,9 @@ def test_jsrt_as_a_command_on_the_real_images(workspace, real_data):
     for path in Dataset.find(1).raw.glob("labelsTs/*"):
         left, right = (np.argwhere(read(path) == value)[:, 1].mean() for value in (1, 2))
         assert right < 64 < left
+
+
+def test_the_scripts_use_only_the_public_api():
+    text = "".join(path.read_text() for path in SCRIPTS.glob("*.py"))
+    assert "from nnunet_ramp import " in text
+    assert "nnunet_ramp." not in text

@@ -16,7 +16,7 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import CaseRecord, SliceRange
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.evaluate import evaluate
-from nnunet_ramp.labelling.complete import complete, completion_text
+from nnunet_ramp.labelling.complete import complete
 from nnunet_ramp.labelling.filling import OpenLabels, uncertainty
 from nnunet_ramp.selection.find_best import find_best
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
@@ -126,7 +126,7 @@ def test_stock_nnunet_trains_on_it_and_validates_only_on_cases_that_were_complet
     splits = json.loads((completion.dataset.raw / "splits_final.json").read_text())
     assert sorted(split["val"] for split in splits) == [["case_009"], ["case_010"]]
     assert completion.stock_command == "nnUNetv2_train 2 2d 0 -tr nnUNetTrainerNoMirroring"
-    assert "no independent estimate" in completion_text(completion)
+    assert "no independent estimate" in str(completion)
     plan_and_preprocess(2, verify=True)
     trainer = get_trainer_from_args("2", "2d", 0, "nnUNetTrainerNoMirroring", device=torch.device("cpu"))
     trainer.num_epochs = trainer.num_iterations_per_epoch = trainer.num_val_iterations_per_epoch = 1

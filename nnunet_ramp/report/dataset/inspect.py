@@ -42,8 +42,10 @@ class RangeEnds:
         return self.last - self.first + 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inspection:
+    """What `inspect` found. Printing it gives the summary and the problems."""
+
     path: Path
     summary: str
     problems: list[str]
@@ -51,6 +53,9 @@ class Inspection:
     """By source."""
     ranges: list[RangeEnds]
     mixes: list[Mix]
+
+    def __repr__(self) -> str:
+        return f"<Inspection {self.path}: {len(self.problems)} problems>"
 
     def __str__(self) -> str:
         problems = "\n".join(["To check", *(f"  - {problem}" for problem in self.problems)])

@@ -43,12 +43,17 @@ class Section:
         return [finding for finding in self.findings if finding.flagged]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
+    """What `write_report` wrote. Printing it gives the warnings."""
+
     path: Path
     sections: list[Section]
     left_out: dict[str, str]
     """Models, each with the reason."""
+
+    def __repr__(self) -> str:
+        return f"<Report {self.path}: {len(self.sections)} models>"
 
     def __str__(self) -> str:
         lines = [f"Left out {name}. {reason}" for name, reason in self.left_out.items()]

@@ -81,7 +81,10 @@ def dataset_digest(case_digests: Iterable[str]) -> str:
 
 
 def check_destination(dataset_id: int, name: str, *, overwrite: bool = False, ct: bool = False) -> Dataset:
-    """The dataset that `staged_dataset` would publish. Raises what that would raise, and writes nothing."""
+    """The folders that a new dataset would get, or the `RampError` that publishing it would end in.
+
+    A script can call this before long work of its own. It writes nothing. `ct` says that a channel is CT.
+    """
     if not 1 <= dataset_id <= 999:
         raise RampError(f"The dataset id is {dataset_id}, and nnU-Net's ids have three digits. Choose 1 to 999.")
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):

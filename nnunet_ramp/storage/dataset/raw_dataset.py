@@ -48,6 +48,9 @@ class OpenDataset:
         except (AttributeError, KeyError, TypeError, ValueError):
             raise self._malformed() from None
 
+    def __repr__(self) -> str:
+        return f"<OpenDataset {self.folder}>"
+
     @classmethod
     def find(cls, dataset: int | str | Dataset) -> Self:
         """By id or name: the raw dataset, or the preprocessed one on a machine that holds only that."""

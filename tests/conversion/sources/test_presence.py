@@ -1,3 +1,5 @@
+import csv
+import re
 import tempfile
 from pathlib import Path
 
@@ -5,7 +7,7 @@ import numpy as np
 import openpyxl
 import pytest
 import SimpleITK as sitk
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nnunet_ramp.conversion.sources.presence_table import read_presence
@@ -59,15 +61,26 @@ def test_a_table_means_the_same_however_it_was_saved(
         assert read(f"{folder}/t.csv") == EXPECTED
 
 
-@given(st.text(alphabet='case,heart;01.\n"y\0é', max_size=40))
-def test_any_text_gives_cells_or_a_message(text):
+@given(st.text(alphabet='yno01.-"é\0 ', max_size=5))
+@example("1..0")
+@example("0..1")
+@example("1..10")
+@example("no")
+@example("yo")
+def test_a_cell_is_read_as_written_or_refused_by_name(cell):
+    words = {"": None, "y": True, "1": True, "n": False, "no": False, "0": False}
+    words |= {f"{digit}.{'0' * zeros}": bool(digit) for digit in (0, 1) for zeros in (1, 2, 3)}
+    ends = re.fullmatch(r"(\d+) *(?:\.\.+|-) *(\d+)", cell.strip())
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "t.csv").write_text(f"case,heart\n{text}", encoding="utf-8")
-        try:
-            result = set(read(f"{folder}/t.csv"))
-        except RampError as error:
-            result = str(error)
-    assert "t.csv" in result or result <= set(CASES)
+        with Path(folder, "t.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("case", "heart"), ("007", "no"), ("12", cell)])
+        if cell.strip() in words:
+            assert read(f"{folder}/t.csv") == {"a_007": {"heart": False}, "a_12": {"heart": words[cell.strip()]}}
+        elif ends and 1 <= int(ends[1]) <= int(ends[2]):
+            assert read(f"{folder}/t.csv")["a_12"] == {"heart": range(int(ends[1]) - 1, int(ends[2]))}
+        else:
+            with pytest.raises(RampError, match=r"t\.csv"):
+                read(f"{folder}/t.csv")
 
 
 def test_a_workbook_is_read_from_the_sheet_that_holds_the_table():
