@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from nnunetv2.postprocessing.remove_connected_components import (
     remove_all_but_largest_component_from_segmentation as keep_largest,
 )
@@ -16,7 +15,7 @@ from nnunet_ramp.arguments import as_list
 from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.labelling.completed_dataset import CompletedDataset
-from nnunet_ramp.labelling.filling import OpenLabels, uncertainty
+from nnunet_ramp.labelling.filling import OpenLabels
 from nnunet_ramp.labelling.review import REVIEW_FILE, Filled, rank, write_review
 from nnunet_ramp.parallel import for_each_case, map_cases
 from nnunet_ramp.prediction.predictor import Predictor, find_device
@@ -29,6 +28,7 @@ from nnunet_ramp.storage.dataset.publish import (
     staged_dataset,
 )
 from nnunet_ramp.storage.dataset.raw_dataset import CaseFiles, OpenDataset
+from nnunet_ramp.storage.dataset.reader import count_values
 from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, Splits, chosen_splits, make_splits
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.model.choice import DEFAULT_TRAINER, Choice, choose_models
@@ -51,6 +51,9 @@ def complete(
 
     Given labels stay as they are, and the table records the rest as model-labelled. Without configurations, the model
     is the choice of `find_best`, with its postprocessing, or else the only trained one.
+
+    Example:
+        complete(501, 502).review[0].case
     """
     opened = OpenDataset.find_raw(dataset)
     old, reader, ending = opened.dataset, opened.reader, opened.ending
@@ -61,7 +64,7 @@ def complete(
     has_ct = bool(ct_channels(dataset_json))
     new = check_destination(new_id, name, overwrite=overwrite, ct=has_ct)
     opened.check_cases_listed()
-    structures = reader.scheme.structures
+    scheme, structures = opened.scheme, opened.scheme.structures
     unfinished = [case for case in cases if set(table.cases[case].annotated) != set(structures)]
     if not unfinished:
         raise RampError(f"Every case of {old.name} is annotated for every structure, so there is nothing to fill in.")
@@ -71,11 +74,9 @@ def complete(
     held = for_each_case(lambda case: opened.read_case(case)[2].present, cases, "Checking")
     opened.check_labels_listed(held)
     always_there = {
-        structure
-        for structure in structures
-        if all(
-            held[c].intersection(opened.scheme.values[structure]) for c in cases if structure in table.cases[c].scored
-        )
+        name
+        for name, members in scheme.values.items()
+        if all(held[case].intersection(members) for case in cases if name in table.cases[case].scored)
     }
     predictor = Predictor(choice, find_device(device))
     steps = pickle.loads(choice.postprocessing.read_bytes())[1] if choice.postprocessing else []
@@ -85,18 +86,19 @@ def complete(
 
         def fill(case: str) -> list[Filled]:
             record, (image, properties, given) = table.cases[case], opened.read_case(case)
-            labels = OpenLabels(given.values, record, reader.scheme)
-            probabilities = predictor.probabilities(image, properties)
-            result = labels.fill(probabilities, dataset_json.get("regions_class_order", ()))
+            labels = OpenLabels(given.values, record, scheme, dataset_json.get("regions_class_order", ()))
+            prediction = predictor.predict(image, properties["spacing"], labels.decide)
+            result = prediction.labels
             for step in steps:
                 result = labels.accept(result, keep_largest(result, **step))
             reader.write(folder / "labelsTr" / f"{case}{ending}", result, given.properties)
-            beliefs, found = labels.beliefs(probabilities), []
+            counts, found = count_values(result), []
             for structure in labels.missing:
-                mask = np.isin(result, reader.scheme.values[structure], kind="sort")
+                voxels = sum(counts[value] for value in scheme.values[structure])
                 expected = structure in always_there or structure in record.presence
-                doubt = 1.0 if expected and not mask.any() else uncertainty(mask, beliefs.of(structure))
-                found.append(Filled(structure, int(mask.sum()), doubt))
+                found.append(
+                    Filled(structure, voxels, 1.0 if expected and not voxels else prediction.doubts[structure])
+                )
             return found
 
         filled = dict(zip(unfinished, map_cases(fill, unfinished, "Predicting", workers=1), strict=True))

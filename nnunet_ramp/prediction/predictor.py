@@ -89,12 +89,6 @@ class Predictor:
         """The probabilities in boxes that tile the image, averaged over the models as `nnUNetv2_ensemble` does."""
         return self._pieces(self._choice.models, image, spacing, FoldAgreement(self.outputs, self.scheme.has_regions))
 
-    def probabilities(self, image: NDArray[Any], properties: dict[str, Any]) -> NDArray[np.float32]:
-        whole = np.zeros((self.outputs, *image.shape[1:]), np.float32)
-        for piece in self.pieces(image, properties["spacing"]):
-            whole[piece.outputs, *piece.box] = piece.probabilities
-        return whole
-
     def labels_of(self, piece: Piece) -> Labels:
         """As in nnU-Net: the likeliest output, or the regions above a half, painted in their order."""
         labels = np.zeros(piece.probabilities.shape[1:], self._dtype)

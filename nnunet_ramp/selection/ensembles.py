@@ -1,17 +1,20 @@
 """Cross-validation predictions of an ensemble, averaged as `nnUNetv2_ensemble` does."""
 
-import pickle
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
-from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+from numpy.typing import NDArray
 
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.parallel import for_each_case
+from nnunet_ramp.parallel import map_cases
 from nnunet_ramp.storage.dataset.reader import CaseReader
+from nnunet_ramp.storage.model.probabilities import LabelsSoFar, saved_outputs
 from nnunet_ramp.storage.model.trained_model import Model
+
+_AT_ONCE = 4
+"""Cases, each of which holds about ten volumes."""
 
 
 def has_probabilities(predictions: Mapping[str, Path]) -> bool:
@@ -23,30 +26,31 @@ def has_probabilities(predictions: Mapping[str, Path]) -> bool:
 def write_ensemble(members: Mapping[Model, Mapping[str, Path]], reader: CaseReader, folder: Path) -> dict[str, Path]:
     """`members` holds each model's predictions by case, with their probabilities beside them."""
     first = next(iter(members))
-    labels = PlansManager(first.plans()).get_label_manager(first.dataset_json())
+    dataset_json = first.dataset_json()
     folder.mkdir(parents=True)
 
-    def probabilities(model: Model, case: str) -> np.ndarray:
+    def outputs(model: Model, case: str) -> Iterator[NDArray[np.float32]]:
+        """The saved probabilities, which must give the saved mask."""
         mask = members[model][case]
-        path = mask.with_name(f"{case}.npz")
+        path, saved = mask.with_name(f"{case}.npz"), reader.prediction(mask).values
         again = model.validation_command(mask.parent.parent.name.removeprefix("fold_"))
-        try:
-            with np.load(path) as stored:
-                found = stored["probabilities"].astype(np.float32, copy=False)
-        except (ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
-            raise RampError(f"Cannot read {path}: {error}. Make it again with:\n  {again}") from None
         # A stock validation without --npz leaves an earlier run's probabilities in place.
-        if not np.array_equal(labels.convert_probabilities_to_segmentation(found), reader.prediction(mask).values):
-            raise RampError(f"{path} is from another validation than the mask beside it. Renew both with:\n  {again}")
-        return found
+        stale = RampError(f"{path} is from another validation than the mask beside it. Renew both with:\n  {again}")
+        implied = LabelsSoFar(dataset_json, saved.shape)
+        for output, probability in enumerate(saved_outputs(path, f"Make it again with:\n  {again}")):
+            if probability.shape != saved.shape:
+                raise stale
+            implied.add(output, probability)
+            yield probability
+        if not np.array_equal(implied.labels, saved):
+            raise stale
 
     def write(case: str) -> Path:
-        mean = probabilities(first, case)
-        for model in list(members)[1:]:
-            mean += probabilities(model, case)
-        mean /= len(members)
-        mask = members[first][case]
-        properties = pickle.loads(mask.with_name(f"{case}.pkl").read_bytes())
-        return reader.write(folder / mask.name, labels.convert_probabilities_to_segmentation(mean), properties)
+        mask = reader.prediction(members[first][case])
+        ensemble = LabelsSoFar(dataset_json, mask.values.shape)
+        for output, probabilities in enumerate(zip(*(outputs(model, case) for model in members), strict=True)):
+            ensemble.add(output, reduce(np.add, probabilities) / len(members))
+        return reader.write(folder / members[first][case].name, ensemble.labels, mask.properties)
 
-    return for_each_case(write, members[first], "Ensembling")
+    cases = list(members[first])
+    return dict(zip(cases, map_cases(write, cases, "Ensembling", workers=_AT_ONCE, threads=True), strict=True))

@@ -17,7 +17,8 @@ from nnunet_ramp.annotation.table import CaseRecord, SliceRange
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.labelling.complete import complete
-from nnunet_ramp.labelling.filling import OpenLabels, uncertainty
+from nnunet_ramp.labelling.filling import OpenLabels
+from nnunet_ramp.prediction.predictor import Piece
 from nnunet_ramp.selection.find_best import find_best
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import folders_with_id
@@ -35,6 +36,16 @@ def record(annotated, **fields):
     return CaseRecord(source="site", annotated=tuple(annotated), **fields)
 
 
+def fill(labels, probabilities):
+    """In two pieces, each without the outputs that have no chance in it."""
+    filled = np.zeros_like(labels.given)
+    for box in (np.s_[:, :2, :], np.s_[:, 2:, :]):
+        part = probabilities[:, *box]
+        outputs = np.union1d([0], np.flatnonzero(part.any(axis=(1, 2, 3))))
+        filled[box] = labels.decide(Piece(box, outputs, part[outputs]))[0]
+    return filled
+
+
 def seen_through(full, scheme, annotated):
     labels = np.zeros_like(full)
     for value, name in enumerate(scheme.structures, 1):
@@ -47,11 +58,11 @@ def test_given_labels_stay_and_a_perfect_model_restores_the_rest(seed, scheme, a
     rng = np.random.default_rng(seed)
     full = rng.integers(0, 4, (3, 6, 5), np.uint8)
     given_labels = np.where(rng.random(full.shape) < 0.1, 4, seen_through(full, scheme, annotated)).astype(np.uint8)
-    labels = OpenLabels(given_labels, record(annotated), scheme)
+    labels = OpenLabels(given_labels, record(annotated), scheme, (1, 2, 3))
     outputs = ([] if scheme.has_regions else [(0,)]) + list(scheme.values.values())
     perfect = np.stack([np.isin(full, members) for members in outputs]).astype("f4")
-    assert np.array_equal(labels.fill(perfect, (1, 2, 3)), np.where(given_labels == 4, 4, full))
-    filled = labels.fill(rng.random(perfect.shape, "f4"), (1, 2, 3))
+    assert np.array_equal(fill(labels, perfect), np.where(given_labels == 4, 4, full))
+    filled = fill(labels, rng.random(perfect.shape, "f4"))
     for result in (filled, labels.accept(filled, rng.integers(0, 4, full.shape, np.uint8))):
         for members in ((4,), *(scheme.values[name] for name in annotated)):
             assert np.array_equal(np.isin(result, members), np.isin(given_labels, members))
@@ -60,25 +71,18 @@ def test_given_labels_stay_and_a_perfect_model_restores_the_rest(seed, scheme, a
 def test_an_annotated_structure_is_ruled_out_where_it_was_not_marked():
     labels = OpenLabels(np.array([[[0, 0, 1]]], np.uint8), record("a"), LABELS)
     probabilities = np.array([[0.1, 0.6, 0.3, 0], [0.3, 0.6, 0.1, 0], [0, 0, 1, 0]], "f4").T[:, None, None]
-    assert labels.fill(probabilities).tolist() == [[[2, 0, 1]]]
-    assert labels.beliefs(probabilities).of("b").ravel() == pytest.approx([0.75, 0.25, 0])
+    assert fill(labels, probabilities).tolist() == [[[2, 0, 1]]]
+    _, beliefs = labels.decide(Piece(np.s_[:, :, :], np.arange(4), probabilities))
+    assert beliefs.probabilities[2].ravel() == pytest.approx([0.75, 0.25, 0])
 
 
 @pytest.mark.parametrize("scheme", [LABELS, REGIONS])
 def test_a_structure_stays_within_its_slice_range(scheme):
     presence = {"a": SliceRange(axis=1, start=1, stop=3)}
-    labels = OpenLabels(np.zeros((2, 4, 2), np.uint8), record((), presence=presence), scheme)
+    labels = OpenLabels(np.zeros((2, 4, 2), np.uint8), record((), presence=presence), scheme, (1, 2, 3))
     everywhere = np.array([1, 1, 0] if scheme.has_regions else [0.1, 0.9, 0, 0], "f4")
-    filled = labels.fill(np.tile(everywhere[:, None, None, None], (1, 2, 4, 2)), (1, 2, 3))
+    filled = fill(labels, np.tile(everywhere[:, None, None, None], (1, 2, 4, 2)))
     assert filled.any(axis=(0, 2)).tolist() == [False, True, True, False]
-
-
-def test_uncertainty_is_the_share_that_the_model_expects_to_be_wrong():
-    mask = np.array([True, True, False, False])
-    assert uncertainty(mask, np.array([1, 1, 0, 0], "f4")) == 0
-    assert uncertainty(mask, np.array([0.75, 0.75, 0.25, 0.25], "f4")) == 0.25
-    assert uncertainty(np.tile(mask, 100), np.tile(np.array([0.75, 0.75, 0.25, 0.25], "f4"), 100)) == 0.25
-    assert uncertainty(mask & False, np.array([0.125, 0, 0, 0], "f4")) == 0.25
 
 
 def test_missing_structures_come_from_the_model_and_are_never_scored(trained, tmp_path):

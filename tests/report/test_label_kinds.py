@@ -50,7 +50,7 @@ def test_regions_with_an_ignore_label(workspace):
     assert section.term_curves
 
     scans = Scans.find_raw(Dataset.find(8))
-    labels = scans.labels("case_000")[0]
+    labels = scans.labels("case_000").values[0]
     (_, outer), (_, inner) = outlines(scans.scheme, labels)
     assert (outer.sum(), inner.sum()) == (np.isin(labels, (1, 2)).sum(), (labels == 2).sum())
 

@@ -10,8 +10,10 @@ import torch
 from PIL import Image
 
 from nnunet_ramp import RampError, write_report
+from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.display.overlays import view_around
-from nnunet_ramp.report.models.runs import runs_of, uncertainty
+from nnunet_ramp.report.models.runs import runs_of
+from nnunet_ramp.report.models.uncertainty import UncertaintyMap
 from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.model.trained_model import Model
@@ -221,11 +223,23 @@ def test_the_view_enlarges_a_small_structure_and_cuts_nothing_off():
     assert view_around(focus).tolist() == [[0, 100], [0, 200]]
 
 
+def uncertainty(values, labels, probabilities):
+    found = UncertaintyMap(LabelScheme(values), np.array(labels))
+    for output, probability in enumerate(np.array(probabilities, "f4")):
+        found.add(output, probability)
+    return found.finished()
+
+
 def test_uncertainty_of_labels_and_of_regions():
-    probabilities = np.array([[1, 0.5, 0.9], [0, 0.5, 0.1]])
-    one_in_ten = -0.9 * math.log2(0.9) - 0.1 * math.log2(0.1)
-    np.testing.assert_allclose(uncertainty(probabilities, regions=False), [0, 1, one_in_ten], atol=1e-6)
-    np.testing.assert_allclose(uncertainty(np.array([[1, 1, 0], [1, 0.5, 0.1]]), True), [0, 1, one_in_ten], atol=1e-6)
+    expected = pytest.approx([0, 1, -0.9 * math.log2(0.9) - 0.1 * math.log2(0.1)], abs=1e-6)
+    assert uncertainty({"a": (1,)}, [0, 0, 0], [[1, 0.5, 0.9], [0, 0.5, 0.1]]) == expected
+    assert uncertainty({"a": (1, 2), "b": (2,)}, [2, 1, 0], [[1, 1, 0], [1, 0.5, 0.1]]) == expected
+
+
+def test_regions_that_are_sure_and_contradict_each_other_are_uncertain():
+    values = {"kidney": (1, 2, 3), "cyst": (2,), "tumour": (3,)}
+    # A cyst, a tumour, both at once, and a tumour outside any kidney.
+    assert uncertainty(values, [2, 3, 3, 3], [[1, 1, 1, 0], [1, 0, 1, 0], [0, 1, 1, 1]]).tolist() == [0, 0, 1, 1]
 
 
 def test_names_stay_text(model, browse):

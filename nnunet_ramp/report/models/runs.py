@@ -1,23 +1,25 @@
 """A model's cross-validation, or its fold `all`: the saved predictions, and new ones where the page needs them."""
 
 import contextlib
-import io
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-from zipfile import BadZipFile
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import entr
 
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.report.models.uncertainty import UncertaintyMap
 from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.dataset.reader import Labels
 from nnunet_ramp.storage.dataset.splits import leaking_cases
 from nnunet_ramp.storage.folders import VALIDATION
+from nnunet_ramp.storage.model.choice import Choice, parse_fold
+from nnunet_ramp.storage.model.probabilities import LabelsSoFar, saved_outputs
 from nnunet_ramp.storage.model.trained_model import FINAL_CHECKPOINT, Fold, Model
+
+if TYPE_CHECKING:
+    from nnunet_ramp.prediction.predictor import Predictor
 
 _CHECKPOINTS = (FINAL_CHECKPOINT, "checkpoint_best.pth")
 _SAME_PREDICTION = 0.97
@@ -30,7 +32,8 @@ class ValidatedRun:
     model: Model
     folds: tuple[Fold, ...]
     predictions: dict[str, Path]
-    _predictors: dict[tuple[Model, Fold, str], Any] = field(default_factory=dict)
+    _loaded: "dict[Choice, Predictor]" = field(default_factory=dict)
+    """The predictor that was used last."""
 
     @property
     def on_training_cases(self) -> bool:
@@ -58,79 +61,51 @@ class ValidatedRun:
         """The saved prediction, or a new one of a case that was never validated."""
         if case in self.predictions:
             return self.scans.label_map(self.predictions[case])[0]
-        return self._predict(self.model, self.trained_folds[0], FINAL_CHECKPOINT, case)[0]
+        image, properties = self.scans.reader.image(self.scans.files[case].images)
+        return self._predictor(self.trained_folds[0], FINAL_CHECKPOINT).predict(image, properties["spacing"]).labels
 
     def uncertainty(self, case: str) -> NDArray[np.float32] | None:
         """Of the saved prediction. None if neither saved probabilities nor a checkpoint give that prediction."""
         saved, path = self.predicted_labels(case), self.predictions[case]
-        regions = self.scans.scheme.has_regions
         # A later validation without --npz leaves the old probabilities behind, and --val_best uses other weights.
-        with contextlib.suppress(FileNotFoundError, EOFError, BadZipFile):
-            with path.with_name(f"{case}.npz").open("rb") as file:
-                probabilities = np.load(file)["probabilities"]
-            if _agree(self._labels_from(probabilities), saved):
-                return uncertainty(probabilities, regions)
-        fold = path.parents[1].name.removeprefix("fold_")
-        for checkpoint in _CHECKPOINTS:
-            if (self.model.fold(fold) / checkpoint).is_file():
-                labels, probabilities = self._predict(self.model, fold, checkpoint, case)
-                if _agree(labels, saved):
-                    return uncertainty(probabilities, regions)
+        with contextlib.suppress(RampError):
+            if (found := self._from_file(path.with_name(f"{case}.npz"), saved)) is not None:
+                return found
+        fold = parse_fold(path.parents[1].name.removeprefix("fold_"))
+        for checkpoint in (name for name in _CHECKPOINTS if (self.model.fold(fold) / name).is_file()):
+            if (found := self._from_weights(self._predictor(fold, checkpoint), case, saved)) is not None:
+                return found
         return None
 
-    def _labels_from(self, probabilities: NDArray[Any]) -> NDArray[Any]:
-        from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+    def _from_file(self, path: Path, saved: Labels) -> NDArray[np.float32] | None:
+        implied, found = LabelsSoFar(self.scans.dataset_json, saved.shape), UncertaintyMap(self.scans.scheme, saved)
+        for output, probability in enumerate(saved_outputs(path)):
+            if probability.shape != saved.shape:
+                return None
+            implied.add(output, probability)
+            found.add(output, probability)
+        return found.finished() if _agree(implied.labels, saved) else None
 
-        manager = PlansManager(self.model.plans()).get_label_manager(self.model.dataset_json())
-        return np.asarray(manager.convert_probabilities_to_segmentation(probabilities))
+    def _from_weights(self, predictor: "Predictor", case: str, saved: Labels) -> NDArray[np.float32] | None:
+        image, properties = self.scans.reader.image(self.scans.files[case].images)
+        labels, found = np.zeros_like(saved), UncertaintyMap(self.scans.scheme, saved)
+        for piece in predictor.pieces(image, properties["spacing"]):
+            labels[piece.box] = predictor.labels_of(piece)
+            for output, probability in zip(piece.outputs.tolist(), piece.probabilities, strict=True):
+                found.add(output, probability, piece.box)
+        return found.finished() if _agree(labels, saved) else None
 
-    def _predict(self, model: Model, fold: Fold, checkpoint: str, case: str) -> tuple[NDArray[Any], NDArray[Any]]:
-        # nnU-Net comments on every step, and imports libraries that warn of their own future.
-        with (
-            contextlib.redirect_stdout(io.StringIO()),
-            warnings.catch_warnings(action="ignore", category=FutureWarning),
-        ):
-            predictor = self._predictor(model, fold, checkpoint)
-            earlier = None
-            if len(stages := model.stages()) > 1:
-                first = stages[-2]
-                folds = [str(each) for each in first.trained_folds()]
-                if not folds:
-                    raise RampError(f"{model.name} predicts from the output of {first.folder}, which holds no model.")
-                first_fold = fold if str(fold) in folds else folds[0]
-                earlier = self._predict(first, first_fold, FINAL_CHECKPOINT, case)[0][None].astype(np.int16)
-            image, properties = self.scans.reader.image(self.scans.files[case].images)
-            labels, probabilities = predictor.predict_single_npy_array(image, properties, earlier, None, True)
-        return labels, probabilities
+    def _predictor(self, fold: Fold, checkpoint: str) -> "Predictor":
+        from nnunet_ramp.prediction.predictor import Predictor, find_device
 
-    def _predictor(self, model: Model, fold: Fold, checkpoint: str) -> Any:
-        from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
-
-        from nnunet_ramp.prediction.predictor import find_device
-
-        key = (model, str(fold), checkpoint)
-        if key not in self._predictors:
-            if len(self._predictors) > 1:  # A cascade needs two at a time.
-                self._predictors.clear()
-            predictor = nnUNetPredictor(device=find_device(None), allow_tqdm=False)
-            predictor.initialize_from_trained_model_folder(str(model.folder), [fold], checkpoint)
-            self._predictors[key] = predictor
-        return self._predictors[key]
-
-
-def uncertainty(probabilities: NDArray[Any], regions: bool) -> NDArray[np.float32]:
-    """Entropy in bits, capped at the 1 of a tie between two labels. Regions are independent: the highest counts."""
-    probabilities = probabilities.astype(np.float32, copy=False).clip(0, 1)
-    if regions:
-        entropy = (entr(probabilities) + entr(1 - probabilities)).max(axis=0)
-    else:
-        entropy = entr(probabilities).sum(axis=0)
-    return np.minimum(entropy / np.log(2), 1).astype(np.float32)
+        choice = Choice((self.model,), (fold,), checkpoint=checkpoint)
+        if choice not in self._loaded:
+            self._loaded.clear()
+            self._loaded[choice] = Predictor(choice, find_device(None))
+        return self._loaded[choice]
 
 
 def _agree(labels: NDArray[Any], saved: NDArray[Any]) -> bool:
-    if labels.shape != saved.shape:
-        return False
     marked = (labels > 0) | (saved > 0)
     return not marked.any() or bool((labels == saved)[marked].mean() >= _SAME_PREDICTION)
 

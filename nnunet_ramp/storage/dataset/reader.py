@@ -1,5 +1,6 @@
 """Images and label files, read and written as nnU-Net does, and checked against the dataset's labels."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ class StoredLabels:
     @property
     def present(self) -> set[int]:
         """The values that occur."""
-        return {value for plane in self.values for value in np.flatnonzero(np.bincount(plane.ravel())).tolist()}
+        return set(count_values(self.values))
 
     def lies_on(self, other: "StoredLabels") -> bool:
         """Whether the headers put both maps' corners within half a voxel of each other. True without headers."""
@@ -47,6 +48,14 @@ class StoredLabels:
         else:
             return None
         return np.vstack([origin, origin + (steps * self.values.shape[::-1][: origin.size]).T])
+
+
+def count_values(labels: Labels) -> Counter[int]:
+    """The voxels of each value that occurs. By slice, since counting takes eight bytes a voxel."""
+    counts: Counter[int] = Counter()
+    for plane in labels:
+        counts.update({value: count for value, count in enumerate(np.bincount(plane.ravel()).tolist()) if count})
+    return counts
 
 
 def has_header(properties: Mapping[str, Any]) -> bool:
