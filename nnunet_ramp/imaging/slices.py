@@ -15,8 +15,6 @@ from scipy import ndimage
 from nnunet_ramp.imaging.grid import Grid, Raster, affine_from
 from nnunet_ramp.imaging.orientation import closest_axes
 
-ROUNDING = 0.11
-"""The share of a gap by which a position may be off. That allows for positions rounded to one decimal."""
 _SHEAR = 0.01
 
 
@@ -69,13 +67,13 @@ class Slices:
 
     @cached_property
     def is_uneven(self) -> bool:
-        return bool(np.abs(self.depths - self.gap * np.arange(len(self.depths))).max() > ROUNDING * abs(self.gap))
+        return bool(np.abs(self.depths - self.gap * np.arange(len(self.depths))).max() > self._rounding)
 
     @cached_property
     def is_tilted(self) -> bool:
         """Whether the slices are shifted against each other, within their planes."""
         aside = np.linalg.norm(self._offsets @ self.steps, axis=1)
-        return bool((aside > np.maximum(_SHEAR * np.abs(self.depths), ROUNDING * abs(self.gap))).any())
+        return bool((aside > np.maximum(_SHEAR * np.abs(self.depths), self._rounding)).any())
 
     @property
     def is_resampled(self) -> bool:
@@ -160,9 +158,14 @@ class Slices:
         own = Slices.of(turned)
         if own.shape != self.shape or not np.allclose(own.steps, self.steps, atol=1e-3):
             return mask
-        if np.linalg.norm(own.origins - self.origins, axis=1)[[0, -1]].min() > ROUNDING * self.gap:
+        if np.linalg.norm(own.origins - self.origins, axis=1)[[0, -1]].min() > self._rounding:
             return mask
         return Raster(self.labels_on_grid(axes.of_array(mask.voxels)), self.grid)
+
+    @property
+    def _rounding(self) -> float:
+        """Millimetres by which a position may be off. Some are stored with one decimal."""
+        return float(np.clip(0.11, 0.11 * abs(self.gap), 0.25 * abs(self.gap)))
 
     @cached_property
     def _to_pixels(self) -> NDArray[np.float64]:

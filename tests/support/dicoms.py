@@ -10,13 +10,17 @@ from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.sr.codedict import codes
 from pydicom.valuerep import format_number_as_ds
+from scipy import ndimage
 
 from nnunet_ramp.imaging.dicom.rtstruct import write_rtstruct
 from nnunet_ramp.imaging.dicom.series import open_series
-from tests.support.scan_files import ORIGIN, SPACING, volume
+from tests.support.scan_files import ORIGIN, SHAPE, SPACING, volume
 
 FRAME = "1.2.826.0.1.3680043.8.498.77001"
 PATIENT_ID, PATIENT_NAME = "MRN-4711-SECRET", "Secret^Name"
+WITH_MASK = 'images = "{case}/ct"\nmasks = { heart = "{case}/heart.nii.gz" }'
+NAMED = 'images = "{case}/ct"\nlabels = "{case}/labels.dcm"\n'
+UNEVEN = [0, 1.5, 3, 4.5, 7, 10.5, 14, 17.5]
 KINDS = {
     "CT": {"SOPClassUID": uid.CTImageStorage},
     "MR": {"SOPClassUID": uid.MRImageStorage},
@@ -99,6 +103,12 @@ def moved(slices, heights, shift=(0, 0)):
     for content, height in zip(slices, heights, strict=True):
         content.ImagePositionPatient = _decimals(first + height * (np.cross(*axes) + np.array(shift) @ axes))
     return slices
+
+
+def speckled(seed, shape=SHAPE):
+    """Labels with holes, islands in holes, single pixels and parts that touch at a corner or at the image's edge."""
+    field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), (0, seed % 3 / 2, seed % 3 / 2))
+    return np.digitize(field, np.quantile(field, [0.2, 0.7, 0.9])).astype(np.uint8)
 
 
 def radiograph(plane, **attributes):

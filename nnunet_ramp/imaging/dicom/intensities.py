@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom.pixels import apply_color_lut, apply_modality_lut
+from pydicom.pixels import apply_color_lut
 
 from nnunet_ramp.imaging.dicom.headers import DicomFrame
 from nnunet_ramp.imaging.dicom.suv import suv_factors
@@ -35,8 +35,8 @@ class Intensities:
             colours = apply_color_lut(stored, content)
             return np.asarray(colours >> 8 * (colours.dtype.itemsize - 1))
         slope, intercept = self._rescales[frame].tolist()
-        if content.get("ModalityLUTSequence"):
-            values = np.asarray(apply_modality_lut(stored, content))
+        if table := content.get("ModalityLUTSequence"):
+            values = _looked_up(stored, table[0])
         elif slope == 1 and intercept % 1 == 0 and stored.dtype.itemsize <= 2:
             values = stored + np.int32(intercept) if intercept else stored
         else:
@@ -74,6 +74,12 @@ def _rescale(frame: DicomFrame) -> NDArray[np.float64]:
     slope = frame.value("PixelValueTransformationSequence", "RescaleSlope")
     intercept = frame.value("PixelValueTransformationSequence", "RescaleIntercept")
     return np.array([slope or 1, intercept or 0], float)
+
+
+def _looked_up(stored: NDArray[Any], table: Any) -> NDArray[Any]:
+    """pydicom's own function takes tables of 8 and 16 bits only, and radiographs come with 10 to 15 as well."""
+    entries = np.frombuffer(table.LUTData, "<u2") if isinstance(table.LUTData, bytes) else np.array(table.LUTData)
+    return entries.take(stored.astype(np.intp) - table.LUTDescriptor[1], mode="clip")
 
 
 def _padding(content: Any, stored: NDArray[Any]) -> NDArray[np.bool_] | None:

@@ -141,11 +141,12 @@ class Segmentation:
         is_thicker = thickness is not None and thickness > (1 + _OFF) * image_thickness
         # Frames that are never neighbours in the image may be thick slices, or thin ones of a sparse outline.
         is_striped = len(gaps) > 1 and gaps.max() < (1 + _OFF) * closest
+        in_image = (self._depths - image.grid.origin @ self._normal) / own
         if closest < (1 + _OFF) * own:
             candidates = [own, closest]
         elif thickness and is_thicker:
             candidates = [closest if is_striped and closest < (1 + _OFF) * thickness else thickness]
-        elif len(gaps) > 1 and not self._fits(own):
+        elif len(gaps) > 1 and np.abs(in_image - np.rint(in_image)).max() > _OFF:
             candidates = [closest]
         elif is_striped or (thickness is None and len(gaps)):
             raise RampError(

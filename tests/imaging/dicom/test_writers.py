@@ -10,7 +10,6 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 from pydicom import uid
-from scipy import ndimage
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.dicom.rtstruct import write_rtstruct
@@ -18,7 +17,7 @@ from nnunet_ramp.imaging.dicom.seg import write_seg
 from nnunet_ramp.imaging.dicom.series import open_series
 from nnunet_ramp.imaging.formats.readers import open_segments
 from tests.support import dicoms
-from tests.support.dicoms import moved, series, write, write_series
+from tests.support.dicoms import UNEVEN, moved, series, speckled, write, write_series
 from tests.support.scan_files import FLAT_HEART, HEART, SHAPE, laid_on, noise, same, tilted, volume
 
 pytestmark = pytest.mark.usefixtures("user_folder")
@@ -26,13 +25,6 @@ both_writers = pytest.mark.parametrize("writer", [write_rtstruct, write_seg])
 
 OUTPUT = Path("outlines.dcm")
 STRUCTURES = {"liver": [1, 2], "tumour": [2], "nothing": [7], "vessel": [3]}
-UNEVEN = [0, 1.5, 3, 4.5, 7, 10.5, 14, 17.5]
-
-
-def speckled(seed, shape=SHAPE):
-    """Labels with holes, islands in holes, single pixels and parts that touch at a corner or at the image's edge."""
-    field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), (0, seed % 3 / 2, seed % 3 / 2))
-    return np.digitize(field, np.quantile(field, [0.2, 0.7, 0.9])).astype(np.uint8)
 
 
 def opened(slices):
