@@ -6,6 +6,8 @@ from .conversion.annotate import annotate as annotate
 from .conversion.convert import Conversion as Conversion
 from .conversion.convert import convert as convert
 from .conversion.merge import merge as merge
+from .conversion.scan import Inventory as Inventory
+from .conversion.scan import scan as scan
 from .demo.run import Demo as Demo
 from .demo.run import run_demo as run_demo
 from .errors import RampError as RampError

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from pathlib import Path
 
 
 class RampError(Exception):
@@ -40,7 +39,7 @@ class Faults(list[str]):
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: object) -> Iterator[None]:
     """Name `path` in whatever goes wrong while it is read. The libraries raise all kinds of errors on broken files."""
     try:
         yield

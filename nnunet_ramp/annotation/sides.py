@@ -15,18 +15,18 @@ _FILLERS = {"both", "bilateral", "whole", "total", "of", "the"}
 
 
 def named_for_a_side(name: str) -> bool:
-    return any(word in _SIDES for word in _words(name))
+    return any(word in _SIDES for word in words_of(name))
 
 
 def side_of(name: str) -> Side | None:
     """'left' for `Femur_Lt`, `leftLung` or `LV`. None for `L3`, and for a name with both sides."""
-    sides = {_SIDES[word] for word in _words(name) if word in _SIDES}
+    sides = {_SIDES[word] for word in words_of(name) if word in _SIDES}
     return sides.pop() if len(sides) == 1 else None
 
 
 def anatomy_of(name: str) -> tuple[str, ...]:
     """What is left of a name without its side, its plural and its word order: equal for `lungs` and `Lung_L`."""
-    words = (word for word in _words(name) if word not in _SIDES and word not in _FILLERS)
+    words = (word for word in words_of(name) if word not in _SIDES and word not in _FILLERS)
     return tuple(sorted(re.sub(r"(?<=\w\w)(ies|y|ae|a|um|us|i|es|e|s)$", "", word) for word in words))
 
 
@@ -35,7 +35,7 @@ def may_be_the_same(first: str, second: str) -> bool:
     return anatomy_of(first) == anatomy_of(second) and {side_of(first), side_of(second)} != {"left", "right"}
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     # The L in "L3" numbers a lumbar vertebra.
     name = re.sub(r"(?i)(?<![a-z])l(?=\d)", " lumbar", name)
     words = []

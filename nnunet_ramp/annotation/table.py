@@ -106,6 +106,8 @@ class Reading(_Frozen):
     """Where nnU-Net's reader does not reorient: the direction matrix that each volume is flipped to lie closest to."""
     slice_axis: int | None = None
     """The array axis that oblique stacks keep their slices on."""
+    plane_axes: tuple[float, ...] | None = None
+    """The directions that the rows and columns of 2D images are turned to. Empty: as displayed. None: never turned."""
 
 
 class AnnotationTable(_Frozen):

@@ -34,6 +34,23 @@ Meanings = Annotated[
 
 
 @commands.command()
+def scan(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A DICOM export, with any names and subfolders.")],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Draft a sources file, such as sources.toml.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="Files to read at once. By default, one per core.")] = None,
+) -> None:
+    """List the patients, series and ROI names of a DICOM export, and draft a sources file."""
+    from nnunet_ramp.conversion.scan import scan
+
+    print(scan(folder, output, overwrite=overwrite, workers=workers))
+    if output is not None:
+        print(f"Wrote {output}. Check its structures and names. Next: nnunet-ramp convert {output} -d 501 --dry-run")
+
+
+@commands.command()
 def convert(
     sources: Annotated[Path, typer.Argument(metavar="SOURCES", help="The sources file (TOML).")],
     dataset: NewId,

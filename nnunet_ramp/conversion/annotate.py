@@ -13,8 +13,8 @@ from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord,
 from nnunet_ramp.conversion.case.annotation_status import Outline, weigh
 from nnunet_ramp.conversion.convert import Conversion, with_remarks
 from nnunet_ramp.conversion.patients import group_numbers, patients_by_pattern, splits_keeping
-from nnunet_ramp.conversion.sources.file_source import Weak
 from nnunet_ramp.conversion.sources.presence_table import Cell, read_presence, weak_labels
+from nnunet_ramp.conversion.sources.source_case import Weak
 from nnunet_ramp.errors import Faults, RampError, blaming, some_of, suggestion
 from nnunet_ramp.imaging.channels import scan_signature
 from nnunet_ramp.imaging.formats.readers import PICTURES, read_header

@@ -1,47 +1,22 @@
 """Faults and remarks that only a look across all cases shows."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from nnunet_ramp.conversion.case.outlines import MaskEdge
 from nnunet_ramp.conversion.case.writer import Outcome
-from nnunet_ramp.conversion.sources.file_source import Case
+from nnunet_ramp.conversion.sources.named_outlines import not_found
 from nnunet_ramp.conversion.sources.schema import Sources
+from nnunet_ramp.conversion.sources.source_case import SourceCase
 from nnunet_ramp.errors import Faults, some_of
-from nnunet_ramp.imaging.mask_values import Key
-from nnunet_ramp.imaging.names import plain
+from nnunet_ramp.imaging.mask_values import WHOLE_BORDER
 
 _LISTED = 20
-
-
-def check_names(
-    config: Sources, cases: Sequence[Case], names: Mapping[str, list[str]], faults: Faults, notes: list[str]
-) -> None:
-    """Compare the `map` of each source with the ROI and segment `names` of its cases, and set their `lacking`."""
-    for source, settings in config.sources.items():
-        own = [case for case in cases if case.source == source and case.name in names]
-        if not own:
-            continue
-        found = {plain(name): name for case in own for name in names[case.name]}
-        wanted = {plain(str(key)): key for case in own for keys in case.keys.values() for key in keys}
-        missing = [key for spelling, key in wanted.items() if spelling not in found]
-        if missing and (settings.map or len(missing) == len(wanted)):
-            faults.append(_not_found(source, missing, sorted(found.values())))
-        if unmatched := [name for spelling, name in found.items() if spelling not in wanted]:
-            why = "its `map` does not give" if settings.map else "match no structure"
-            notes.append(f"Names in {source} that {why}, left out: {some_of(sorted(unmatched), 200)}")
-        # Names that never meet in one file are synonyms. Those that do are parts, of which a case may lack one.
-        for structure, keys in settings.map.items():
-            spellings = {plain(str(key)) for key in keys}
-            held = [frozenset(spellings.intersection(map(plain, names[case.name]))) for case in own]
-            distinct = set(held)
-            for case, parts in zip(own, held, strict=True):
-                if any(parts < other for other in distinct):
-                    case.lacking.add(structure)
-                    case.empty[structure] = settings.meaning_of_empty(structure, part_missing=True)
+_PART_OF_BORDER = 0.25
 
 
 def check_outcomes(
-    config: Sources, cases: Sequence[Case], outcomes: Sequence[Outcome], faults: Faults, notes: list[str]
+    config: Sources, cases: Sequence[SourceCase], outcomes: Sequence[Outcome], faults: Faults, notes: list[str]
 ) -> None:
     for outcome in outcomes:
         faults += outcome.faults
@@ -50,6 +25,7 @@ def check_outcomes(
         hopeless = _check_values(source, config, own, faults, notes)
         _check_empty(source, own, hopeless, faults)
         _check_palettes(source, own, faults)
+        _check_bright_on_black([edge for _, outcome in own for edge in outcome.edges], faults, notes)
         for note in sorted({note for _, outcome in own for note in outcome.notes}):
             notes.append(f"{note}: {some_of(case.name for case, outcome in own if note in outcome.notes)}")
     _check_overlaps(config, cases, outcomes, faults, notes)
@@ -68,15 +44,8 @@ def check_coverage(config: Sources, outcomes: Sequence[Outcome], faults: Faults,
         notes.append(f"Absent wherever they are annotated, so never to be predicted: {some_of(never, 200)}")
 
 
-def _not_found(source: str, missing: Sequence[Key], found: Sequence[Key]) -> str:
-    return (
-        f"No label file of source {source} has {some_of(map(repr, missing), _LISTED)}. "
-        f"They have: {some_of(map(repr, found), 200) or 'nothing'}. Mend its `map`."
-    )
-
-
 def _check_values(
-    source: str, config: Sources, own: Sequence[tuple[Case, Outcome]], faults: Faults, notes: list[str]
+    source: str, config: Sources, own: Sequence[tuple[SourceCase, Outcome]], faults: Faults, notes: list[str]
 ) -> set[str]:
     """Returns the structures that are mapped to a value that no case holds."""
     read = [(case, outcome.values) for case, outcome in own if outcome.values is not None]
@@ -91,9 +60,7 @@ def _check_values(
             f"Its label files hold: {listing}."
         )
         return set(config.structures)
-    unmapped = Counter(
-        value for case, values in read for value in set(values).difference([case.ignore], *case.keys.values())
-    )
+    unmapped = Counter(value for case, values in read for value in set(values).difference([case.ignore], case.keys))
     if unmapped:
         listing = some_of((f"{value} (in {unmapped[value]})" for value in found if value in unmapped), 200)
         notes.append(f"Values in the label files of {source} that nothing maps, left as background: {listing}")
@@ -103,11 +70,11 @@ def _check_values(
     # A file that could not be read may hold the rest.
     missing = [key for key in mapped if key not in found and len(read) == sum(bool(case.labels) for case, _ in own)]
     if missing:
-        faults.append(_not_found(source, missing, found))
+        faults.append(not_found(source, missing, found))
     return {name for name, keys in settings.map.items() if set(keys) & set(missing)}
 
 
-def _check_palettes(source: str, own: Sequence[tuple[Case, Outcome]], faults: Faults) -> None:
+def _check_palettes(source: str, own: Sequence[tuple[SourceCase, Outcome]], faults: Faults) -> None:
     """Programs that optimise a palette number its colours anew in each file."""
     first: dict[str, tuple[int, str]] = {}
     for case, outcome in own:
@@ -121,7 +88,23 @@ def _check_palettes(source: str, own: Sequence[tuple[Case, Outcome]], faults: Fa
                 return
 
 
-def _check_empty(source: str, own: Sequence[tuple[Case, Outcome]], skipped: set[str], faults: Faults) -> None:
+def _check_bright_on_black(edges: Sequence[MaskEdge], faults: Faults, notes: list[str]) -> None:
+    """A mask that is marked all around is a tile inside its structure, or a dark outline on white.
+
+    The source's other masks must show that they are bright on black, and that its structures outgrow the pictures.
+    """
+    around = [edge.file for edge in edges if edge.share > WHOLE_BORDER]
+    outgrown = any(edge.is_full or _PART_OF_BORDER < edge.share <= WHOLE_BORDER for edge in edges)
+    if around and outgrown and any(edge.share < 0.5 for edge in edges):
+        notes.append(f"Masks that are marked all along their border, taken as they are: {some_of(around)}")
+    elif around:
+        faults.append(
+            f"Masks are marked all along their border, like a dark outline on white: {some_of(around)}. Save them as "
+            "bright on black. If they are right, name them under `labels`, with a `map` such as { tumour = 255 }."
+        )
+
+
+def _check_empty(source: str, own: Sequence[tuple[SourceCase, Outcome]], skipped: set[str], faults: Faults) -> None:
     ambiguous: dict[str, list[str]] = {}
     for case, outcome in own:
         for name in outcome.ambiguous:
@@ -139,7 +122,7 @@ def _check_empty(source: str, own: Sequence[tuple[Case, Outcome]], skipped: set[
 
 
 def _check_overlaps(
-    config: Sources, cases: Sequence[Case], outcomes: Sequence[Outcome], faults: Faults, notes: list[str]
+    config: Sources, cases: Sequence[SourceCase], outcomes: Sequence[Outcome], faults: Faults, notes: list[str]
 ) -> None:
     pairs: dict[tuple[str, str], dict[str, tuple[int, float]]] = {}
     for case, outcome in zip(cases, outcomes, strict=True):

@@ -14,6 +14,7 @@ from nnunet_ramp.atomic import write_text
 from nnunet_ramp.conversion.case.writer import Outcome, Store
 from nnunet_ramp.conversion.checks import check_coverage, check_outcomes
 from nnunet_ramp.conversion.patients import group_numbers, splits_keeping
+from nnunet_ramp.conversion.sources.dicom_source import write_key
 from nnunet_ramp.conversion.sources.discovery import Survey, survey_sources
 from nnunet_ramp.conversion.sources.schema import Sources, parse_sources, read_sources
 from nnunet_ramp.errors import some_of
@@ -132,6 +133,7 @@ def _convert(
     if staging is not None:
         intensities = [outcome.intensity for outcome in outcomes if outcome.intensity]
         Description(_dataset_json(config, scheme, layout), table, splits, intensities).write(staging)
+        write_key(staging, cases, config)
         write_text(staging / SUMMARY_FILE, summary + "\n")
     return Conversion(dataset, table, splits, summary)
 

@@ -27,6 +27,12 @@ class Grid:
     """Whether the file gives a place in space."""
     in_doubt: bool = False
     """Whether it gives two that disagree, as a NIfTI's qform, sform and pixdim can."""
+    qform: NDArray[np.float64] | None = None
+    """A NIfTI's other affine, where it has two."""
+    spacing_only: bool = False
+    """Whether the file gives no direction and no origin, as a TIFF stack does. The affine's are then made up."""
+    exif_orientation: int = 1
+    """The tag by which a picture was turned upright."""
 
     def __post_init__(self) -> None:
         limit = MAX_PIXELS if self.is_2d else MAX_VOXELS
@@ -38,6 +44,11 @@ class Grid:
     @property
     def is_2d(self) -> bool:
         return self.shape[0] == 1
+
+    @property
+    def has_a_place(self) -> bool:
+        """Whether its direction and origin come from its file."""
+        return self.located and not self.spacing_only
 
     @property
     def needs_no_depth(self) -> bool:
@@ -84,10 +95,10 @@ def affine_from(steps: Any, origin: Any) -> NDArray[np.float64]:
     return affine
 
 
-def file_grid(shape: tuple[int, ...], affine: NDArray[np.float64], in_doubt: bool = False) -> Grid:
+def file_grid(shape: tuple[int, ...], affine: NDArray[np.float64], **facts: Any) -> Grid:
     """The grid of a NIfTI, NRRD or MHA file. In 2D, the default header says no more than a PNG does."""
     located = shape[0] > 1 or not np.allclose(affine[:, 1:], UPRIGHT[:, 1:])
-    return Grid(shape, affine, located, in_doubt)
+    return Grid(shape, affine, located, **facts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +121,12 @@ class Header:
     """HU or SUV, where the file says that its values are."""
     notes: tuple[str, ...] = ()
     """What is done to the image as it is read, as phrases for a summary."""
+    time_points: int = 1
+    """The length of the file's fourth axis, unless it says that this holds channels."""
+    channels: int = 1
+    """How many the file holds. The colours of a picture count as one."""
+    of_channels: "tuple[Header, ...]" = ()
+    """In the header of a whole scan: those of its files, each on its own grid."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,9 +19,11 @@ from nnunet_ramp.imaging.orientation import (
     REORIENTING_READER,
     Axes,
     closest_axes,
-    is_oblique_stack,
+    mostly_oblique,
+    plane_axes,
     squared,
     typical_axes,
+    typical_plane,
 )
 from nnunet_ramp.imaging.verification import verify_written
 
@@ -46,22 +48,27 @@ class Layout:
         return reading.dimensions == 2 and self.ending not in PICTURES and not (reading.size or reading.sides)
 
     def axes(self, grid: Grid) -> Axes:
-        if self.reading.stack_axes is None or grid.is_2d:
+        """The turn that an image gets before it is stored. Its inverse turns a mask back."""
+        if grid.is_2d:
+            typical = self.reading.plane_axes
+            return plane_axes(grid, typical) if grid.has_a_place and typical is not None else Axes()
+        if self.reading.stack_axes is None:
             return Axes()
         return closest_axes(grid, np.reshape(self.reading.stack_axes, (3, 3)), self.reading.slice_axis)
 
     def grid(self, original: Grid) -> Grid:
         if self.reading.size is not None:
             return Grid((1, *self.reading.size))
+        turned = self.axes(original).of_grid(original)
         if self.reading.sides is not None and not np.allclose(original.spacing, 1):
-            return Grid(original.shape)
-        return squared(self.axes(original).of_grid(original))
+            return Grid(turned.shape)
+        return squared(turned)
 
     def image(self, voxels: NDArray[Any], original: Grid) -> NDArray[Any]:
         """One channel as it is stored."""
-        size = self.reading.size
+        size, voxels = self.reading.size, self.axes(original).of_array(voxels)
         if size is None or size == voxels.shape[1:]:
-            return self.axes(original).of_array(voxels)
+            return voxels
         picture = Image.fromarray(voxels[0].astype(np.float32))
         scaled = np.asarray(picture.resize(size[::-1], Image.Resampling.BILINEAR))[None]
         return (scaled if voxels.dtype.kind == "f" else np.rint(scaled)).astype(voxels.dtype)
@@ -96,14 +103,14 @@ def side(grid: Grid) -> int:
     return round(float(np.sqrt(np.prod(grid.shape))))
 
 
-def choose_layout(sources: Mapping[str, Mapping[Path, Header]], size: tuple[int, int] | None) -> Layout:
-    """The layout for these images, by source."""
+def choose_layout(sources: Mapping[str, Mapping[str, Header]], size: tuple[int, int] | None) -> Layout:
+    """The layout for these images, by source and by their name in a message."""
     headers = {path: header for own in sources.values() for path, header in own.items()}
     flat = [path for path, header in headers.items() if header.grid.is_2d]
     if not flat:
         if size is not None:
             raise RampError("`size` scales 2D images, and these are volumes, which nnU-Net resamples. Remove it.")
-        return _volume_layout([header.grid for header in headers.values()])
+        return volume_layout([header.grid for header in headers.values()])
     if len(flat) < len(headers):
         volume = next(path for path, header in headers.items() if not header.grid.is_2d)
         raise RampError(
@@ -111,8 +118,9 @@ def choose_layout(sources: Mapping[str, Mapping[Path, Header]], size: tuple[int,
             "cannot be in one dataset. Convert them separately."
         )
     ending = ".png" if all(header.dtype in (np.uint8, np.uint16) for header in headers.values()) else ".tif"
+    plane = typical_plane([header.grid for header in headers.values()])
     if size is not None:
-        return Layout(ending, Reading(dimensions=2, size=size))
+        return Layout(ending, Reading(dimensions=2, size=size, plane_axes=plane))
     medians = {name: np.median([side(header.grid) for header in own.values()]) for name, own in sources.items() if own}
     if max(medians.values()) > _VERY_DIFFERENT * min(medians.values()):
         listing = ", ".join(f"{name} about {median:.0f} px" for name, median in medians.items())
@@ -121,10 +129,11 @@ def choose_layout(sources: Mapping[str, Mapping[Path, Header]], size: tuple[int,
             "Set one for all, such as size = [512, 512]."
         )
     sides = [side(header.grid) for header in headers.values()]
-    return Layout(ending, Reading(dimensions=2, sides=(min(sides), max(sides))))
+    return Layout(ending, Reading(dimensions=2, sides=(min(sides), max(sides)), plane_axes=plane))
 
 
-def _volume_layout(grids: Sequence[Grid]) -> Layout:
-    if any(map(is_oblique_stack, grids)):
+def volume_layout(grids: Sequence[Grid]) -> Layout:
+    """nnU-Net's reader turns every volume to RAS, unless most are oblique stacks, which would then lie every way."""
+    if mostly_oblique(grids):
         return Layout(".nii.gz", typical_axes(grids))
     return Layout(".nii.gz", Reading(dimensions=3), REORIENTING_READER)

@@ -13,7 +13,7 @@ from scipy import ndimage
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.grid import UPRIGHT, Grid, Raster
 from nnunet_ramp.imaging.mask_values import bounding_box
-from nnunet_ramp.imaging.orientation import matching_axes
+from nnunet_ramp.imaging.orientation import EXIF_TURNS, matching_axes
 
 _TOLERATED_OUTSIDE = 0.02
 
@@ -24,11 +24,6 @@ class Patch:
 
     voxels: NDArray[np.bool_]
     box: tuple[slice, ...]
-
-    def within(self, box: Sequence[slice]) -> tuple[slice, ...]:
-        return tuple(
-            slice(own.start - side.start, own.stop - side.start) for own, side in zip(self.box, box, strict=True)
-        )
 
 
 def cut_out(voxels: NDArray[np.bool_], start: Any = (0, 0, 0)) -> Patch | None:
@@ -44,16 +39,41 @@ def union(first: Patch | None, second: Patch | None) -> Patch | None:
     box = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(first.box, second.box, strict=True))
     voxels = np.zeros([side.stop - side.start for side in box], bool)
     for patch in (first, second):
-        voxels[patch.within(box)] |= patch.voxels
+        voxels[_within(patch.box, box)] |= patch.voxels
     return Patch(voxels, box)
+
+
+def share_inside(patch: Patch, other: Patch) -> float:
+    """How much of one mask lies within another."""
+    box = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(patch.box, other.box, strict=True)]
+    if any(side.start >= side.stop for side in box):
+        return 0.0
+    first, second = (own.voxels[_within(box, own.box)] for own in (patch, other))
+    return np.count_nonzero(first & second) / np.count_nonzero(patch.voxels)
+
+
+def _within(inner: Sequence[slice], box: Sequence[slice]) -> tuple[slice, ...]:
+    return tuple(slice(own.start - side.start, own.stop - side.start) for own, side in zip(inner, box, strict=True))
 
 
 def place(mask: Raster, image: Grid, notes: set[str]) -> Patch | None:
     """The binary `mask` on the grid `image`, or None if it is empty. What had to be done is added to `notes`."""
+    mask = _as_drawn(mask, image)
     grid = mask.grid
     if (patch := cut_out(mask.voxels)) is None or grid.same_as(image):
         return patch
-    if grid.located and (image.located or np.allclose(grid.spacing[1:], image.spacing[1:], rtol=1e-3)):
+    if image.qform is not None and not grid.in_doubt and grid.same_as(Grid(image.shape, image.qform)):
+        notes.add("Masks on their image's qform, which differs from its sform, taken voxel for voxel")
+        return patch
+    if grid.spacing_only or image.spacing_only:
+        if grid.shape == image.shape:
+            return patch
+        if not (grid.is_2d or image.is_2d):
+            raise RampError(
+                f"is {grid.size} voxels and its image {image.size}, and one of the two files gives no place in space. "
+                "Save the mask in the image's size."
+            )
+    if grid.has_a_place and (image.has_a_place or np.allclose(grid.spacing[1:], image.spacing[1:], rtol=1e-3)):
         return _by_position(patch, grid, image, notes)
     if not (grid.is_2d and image.is_2d):
         raise RampError(f"({grid.size}) has no place in space on its image ({image.size}). Pair 2D with 2D files.")
@@ -61,9 +81,7 @@ def place(mask: Raster, image: Grid, notes: set[str]) -> Patch | None:
         raise RampError("is flipped or shifted in space, but its image has no place there. Save the mask as PNG.")
     if grid.shape == image.shape:
         return patch
-    (rows, columns), (image_rows, image_columns) = grid.shape[1:], image.shape[1:]
-    # Either side of the smaller picture may have been rounded by a pixel.
-    if abs(rows * image_columns - columns * image_rows) > max(rows, columns, image_rows, image_columns):
+    if not _same_aspect(grid.shape, image.shape):
         raise RampError(f"is {grid.size} pixels and its image {image.size}, another aspect ratio. Check the pairing.")
     notes.add("Masks at another resolution, scaled onto their image")
     return scale(patch, grid.shape, image.shape)
@@ -81,6 +99,27 @@ def scale(patch: Patch, shape: Sequence[int], new_shape: Sequence[int]) -> Patch
     if scaled is None:
         raise RampError(f"has an outline that yields no pixel at {size[1]} x {size[0]}. Choose a larger `size`.")
     return scaled
+
+
+def _same_aspect(shape: Sequence[int], other: Sequence[int]) -> bool:
+    # Either side of the smaller picture may have been rounded by a pixel.
+    return abs(shape[1] * other[2] - shape[2] * other[1]) <= max(*shape, *other)
+
+
+def _as_drawn(mask: Raster, image: Grid) -> Raster:
+    """Some programs draw on a photograph as it is displayed, and others as it is stored. The shapes must tell."""
+    if mask.grid.exif_orientation == image.exif_orientation:
+        return mask
+    stored = EXIF_TURNS[mask.grid.exif_orientation].inverse().of_array(mask.voxels)
+    turned = EXIF_TURNS[image.exif_orientation].of_array(stored)
+    if not _same_aspect(turned.shape, image.shape) or np.array_equal(turned, mask.voxels):
+        return mask
+    if _same_aspect(mask.grid.shape, image.shape):
+        raise RampError(
+            "and its image differ in their orientation tag, which some programs turn a picture by and others ignore, "
+            "and it would fit either way. Save both again upright, without the tag."
+        )
+    return Raster(turned, Grid(turned.shape))
 
 
 def _filter(picture: Image.Image, size: tuple[int, int]) -> Image.Resampling:

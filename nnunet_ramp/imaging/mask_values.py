@@ -15,7 +15,7 @@ Key = int | str
 
 _NEAR_INTEGER = 0.05
 _DARKEST_WHITE = 100
-_WHOLE_BORDER = 0.95
+WHOLE_BORDER = 0.95
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -29,6 +29,22 @@ def bounding_box(voxels: NDArray[Any]) -> tuple[slice, ...] | None:
     return tuple(slice(int(indices[0]), int(indices[-1]) + 1) for indices in used)
 
 
+def without_nan(voxels: NDArray[Any], background: float | None = None) -> NDArray[Any]:
+    """The voxels, or a copy in which the NaN outside the field of view are `background`, or the lowest value."""
+    if voxels.dtype.kind != "f" or np.isfinite([voxels.min(), voxels.max()]).all():
+        return voxels
+    missing = np.isnan(voxels)
+    enclosed = (ndimage.binary_fill_holes(~missing.squeeze()) & missing.squeeze()).any()
+    if enclosed or missing.all() or np.isinf(voxels).any():
+        raise RampError("holds NaN within its field of view, or infinite values. Replace them with the right ones.")
+    return np.where(missing, np.nanmin(voxels) if background is None else background, voxels)
+
+
+def border_share(voxels: NDArray[Any]) -> float:
+    """How much of the edge of a picture is not 0."""
+    return float(np.concatenate([voxels[0, 0], voxels[0, -1], voxels[0, :, 0], voxels[0, :, -1]]).astype(bool).mean())
+
+
 def binary_mask(raster: Raster) -> Raster:
     """The mask of one structure. A soft edge is cut at half its height; a label map is an error."""
     voxels = _brightness(raster)
@@ -36,8 +52,6 @@ def binary_mask(raster: Raster) -> Raster:
     mask = np.zeros(voxels.shape, bool)
     if box is not None:
         mask[box] = _threshold(voxels[box], raster.lossy)
-    if raster.grid.is_2d and not raster.grid.located and _border_share(mask) > _WHOLE_BORDER:
-        raise RampError("is marked all along its border, like a dark outline on white. Save it as bright on black.")
     return Raster(mask, raster.grid)
 
 
@@ -65,7 +79,7 @@ class LabelMap:
         self._voxels = _whole_numbers(voxels)
         self._values = {self._key(value): value for value in _distinct(self._voxels).tolist()}
         self.keys = [key for key, value in self._values.items() if value or key in mapped]
-        colours = [] if palette is None else [(f"#{bytes(palette[i]).hex()}", i) for i in self._values.values()]
+        colours = [] if palette is None else [(f"#{bytes(palette[i, :3]).hex()}", i) for i in self._values.values()]
         self.indices = dict(colours) if len(dict(colours)) == len(colours) else {}
         """Where a palette file is read by index, and its colours tell the indices apart: the index of each."""
 
@@ -94,16 +108,19 @@ def _visible(colours: NDArray[Any]) -> NDArray[Any]:
     return colours[..., :3] * (colours[..., 3:] > 0) if colours.shape[-1] == 4 else colours
 
 
-def _border_share(voxels: NDArray[Any]) -> float:
-    return float(np.concatenate([voxels[0, 0], voxels[0, -1], voxels[0, :, 0], voxels[0, :, -1]]).astype(bool).mean())
+def _on_white(colours: NDArray[Any]) -> bool:
+    """Whether this is a drawing in colour on a white ground, as QuPath exports one. There is no black in it."""
+    white, spread = np.iinfo(colours.dtype).max, np.ptp(colours, axis=-1)
+    shows_white = (colours.min(axis=-1) > 0.97 * white).any()
+    return bool(shows_white and spread.max() > white / 4 and colours.max(axis=-1).min() > white / 8)
 
 
 def _facing_up(raster: Raster) -> NDArray[Any]:
     """In a TIFF whose 0 is white, some programs mean the stored values and others the displayed ones."""
-    share = _border_share(raster.voxels)
+    share = border_share(raster.voxels)
     if raster.white is None or share <= 0.5:
         return raster.voxels
-    if share <= _WHOLE_BORDER:
+    if share <= WHOLE_BORDER:
         raise RampError(
             "displays 0 as white, and its border does not tell which side is the structure. Save it as PNG."
         )
@@ -116,13 +133,20 @@ def _brightness(raster: Raster) -> NDArray[Any]:
         shown = raster.palette[voxels]
         if (shown == shown[0, 0, 0]).all() and np.ptp(voxels):
             return voxels
+        # An empty tile shows only the ground, and its palette still tells that this is what white is.
+        if not voxels.any() and _on_white(raster.palette[:2, :3]) and shown[0, 0, 0, :3].min() > 247:
+            return voxels
         voxels = shown
     if voxels.ndim == 3:
-        return voxels
+        return without_nan(voxels, 0)
+    if voxels.shape[-1] == 4 and not voxels[..., 3].any() and not np.ptp(voxels, axis=(0, 1, 2)).any():
+        return voxels[..., 3]
     if voxels.shape[-1] == 4 and np.ptp(voxels[..., 3]):
         alpha = voxels[..., 3] / voxels[..., 3].max()
         # A drawing on a transparent layer is a mask whatever its colour, black included.
         brightness = alpha * (voxels[..., :3] @ _LUMA if _visible(voxels).any() else 1)
+    elif voxels.dtype.kind == "u" and _on_white(voxels[..., :3]):
+        brightness = (voxels.max() - voxels[..., :3]) @ _LUMA
     elif np.ptp(voxels[..., :3], axis=-1).any():
         brightness = voxels[..., :3] @ _LUMA
     else:
@@ -131,7 +155,6 @@ def _brightness(raster: Raster) -> NDArray[Any]:
 
 
 def _threshold(voxels: NDArray[Any], lossy: bool) -> NDArray[np.bool_]:
-    _check_finite(voxels)
     lowest, highest = float(voxels.min()), float(voxels.max())
     if voxels.dtype.kind == "f" and lowest > -0.5 and highest < 1.5:
         return voxels > 0.5
@@ -170,7 +193,7 @@ def _greys_are_values(raster: Raster, mapped: Collection[Key]) -> bool:
     """Saving a grey label map as GIF renumbers the indices, differently in each file, and keeps the greys."""
     assert raster.palette is not None
     indices = _distinct(raster.voxels)
-    colours = raster.palette[indices]
+    colours = _visible(raster.palette[indices])
     greys = set(colours[:, 0].tolist())
     if np.ptp(colours, axis=1).any() or len(greys) < len(indices):
         return False
@@ -180,7 +203,7 @@ def _greys_are_values(raster: Raster, mapped: Collection[Key]) -> bool:
 def _whole_numbers(voxels: NDArray[Any]) -> NDArray[Any]:
     if voxels.dtype.kind != "f":
         return voxels
-    _check_finite(voxels)
+    voxels = without_nan(voxels, 0)
     rounded = np.empty(voxels.shape, np.int16 if max(voxels.max(), -voxels.min()) < 32767 else np.int64)
     for whole, plane in zip(rounded, voxels, strict=True):
         whole[...] = np.rint(plane)
@@ -190,8 +213,3 @@ def _whole_numbers(voxels: NDArray[Any]) -> NDArray[Any]:
                 "If it was resampled, do that again with nearest-neighbour interpolation."
             )
     return rounded
-
-
-def _check_finite(voxels: NDArray[Any]) -> None:
-    if not np.isfinite([voxels.min(), voxels.max()]).all():
-        raise RampError("holds NaN or infinite values. Replace them with 0.")

@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 
 from nnunet_ramp.annotation.table import Reading, SliceRange
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.imaging.grid import Grid
+from nnunet_ramp.imaging.grid import UPRIGHT, Grid
 
 REORIENTING_READER = "SimpleITKIOWithReorient"
 _THICK = 1.9
 _OBLIQUE = np.cos(np.radians(30))
 _SKEW = 0.01
+_OTHER_PLANE = np.cos(np.radians(60))
+_DISPLAYED = (((0, 0, -1), (0, 1, 0)), ((0, 0, -1), (1, 0, 0)), ((0, 1, 0), (1, 0, 0)))
+"""Down and to the right on a radiologist's screen, for a sagittal, a coronal and an axial image."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,8 @@ class Axes:
     flipped: tuple[bool, ...] = (False, False, False)
 
     def of_array(self, voxels: NDArray[Any]) -> NDArray[Any]:
-        return voxels.transpose(self.order)[tuple(slice(None, None, -1 if flip else 1) for flip in self.flipped)]
+        turned = voxels.transpose(*self.order, *range(3, voxels.ndim))
+        return turned[tuple(slice(None, None, -1 if flip else 1) for flip in self.flipped)]
 
     def of_grid(self, grid: Grid) -> Grid:
         affine = grid.affine[:, [*self.order, 3]]
@@ -36,7 +40,7 @@ class Axes:
         for axis in np.flatnonzero(self.flipped):
             affine[:, 3] += affine[:, axis] * (shape[axis] - 1)
             affine[:, axis] *= -1
-        return replace(grid, shape=shape, affine=affine)
+        return replace(grid, shape=shape, affine=affine, qform=grid.qform if self == Axes() else None)
 
     def of_range(self, slices: SliceRange, old_shape: Sequence[int]) -> SliceRange:
         axis, length = self.order.index(slices.axis), old_shape[slices.axis]
@@ -48,6 +52,13 @@ class Axes:
     def inverse(self) -> Self:
         order = tuple(self.order.index(axis) for axis in range(3))
         return type(self)(order, tuple(self.flipped[axis] for axis in order))
+
+
+EXIF_TURNS = {
+    tag: Axes((0, 1, 2) if tag < 5 else (0, 2, 1), (False, tag in (3, 4, 7, 8), tag in (2, 3, 6, 7)))
+    for tag in range(1, 9)
+}
+"""What each value of EXIF's orientation tag asks a viewer to do to a picture."""
 
 
 def closest_axes(grid: Grid, direction: NDArray[np.float64], slice_axis: int | None = None) -> Axes:
@@ -109,12 +120,15 @@ def is_oblique_stack(grid: Grid) -> bool:
     return thick is not None and bool(np.abs(grid.direction[:, thick]).max() < _OBLIQUE)
 
 
+def mostly_oblique(grids: Sequence[Grid]) -> bool:
+    """Whether the volumes are oblique stacks as a rule, as in cardiac MR. An odd one does not make them so."""
+    return sum(map(is_oblique_stack, grids)) > len(grids) / 2
+
+
 def typical_axes(grids: Sequence[Grid]) -> Reading:
     """A reading that brings every volume as close as flipping and permuting can to the most typical one."""
-    oblique = [grid for grid in grids if is_oblique_stack(grid)]
-    candidates = [grid for grid in grids if thick_axis(grid) is not None] if oblique else grids
-    total = sum(grid.direction for grid in candidates)
-    typical = max(candidates, key=lambda grid: float((grid.direction * total).sum()))
+    oblique = mostly_oblique(grids)
+    typical = _most_typical([grid for grid in grids if thick_axis(grid) is not None] if oblique else grids)
     return Reading(
         dimensions=3,
         stack_axes=tuple(np.round(typical.direction, 2).ravel().tolist()),
@@ -122,14 +136,41 @@ def typical_axes(grids: Sequence[Grid]) -> Reading:
     )
 
 
-def squared(grid: Grid) -> Grid:
-    """`grid` with exactly perpendicular axes, which nnU-Net's reader insists on."""
+def typical_plane(grids: Sequence[Grid]) -> tuple[float, ...]:
+    """`Reading.plane_axes` for these 2D images. Beside a picture with no header, all must lie as they are displayed."""
+    if not all(grid.located for grid in grids):
+        return ()
+    return tuple(np.round(_most_typical(grids, slice(1, 3)).direction[:, 1:], 2).ravel().tolist())
+
+
+def plane_axes(grid: Grid, typical: Sequence[float]) -> Axes:
+    """The turn that brings a 2D image closest to the `typical` one, or else to how its plane is displayed."""
+    normal = np.cross(*grid.direction.T[1:])
+    wanted = np.reshape(typical, (-1, 2))
+    if not typical or abs(np.cross(*wanted.T) @ normal) < _OTHER_PLANE:
+        # nibabel's header for a bare array says no more than a picture does.
+        if grid.has_blank_header and np.allclose(grid.direction[:, 1:], -UPRIGHT[:3, 1:3]):
+            return Axes()
+        wanted = np.transpose(_DISPLAYED[int(np.abs(normal).argmax())])
+    cosines = wanted.T @ grid.direction[:, 1:]
+    order = (1, 0) if np.abs(cosines[[0, 1], [1, 0]]).sum() > np.abs(cosines.diagonal()).sum() + 1e-6 else (0, 1)
+    return Axes((0, order[0] + 1, order[1] + 1), (False, *(bool(own < 0) for own in cosines[[0, 1], order])))
+
+
+def _most_typical(grids: Sequence[Grid], axes: slice = slice(3)) -> Grid:
+    total = sum(grid.direction[:, axes] for grid in grids)
+    return max(grids, key=lambda grid: round(float((grid.direction[:, axes] * total).sum()), 6))
+
+
+def is_sheared(grid: Grid) -> bool:
+    """Whether the axes are further from perpendicular than rounding explains, as from a tilted gantry."""
     left, _, right = np.linalg.svd(grid.direction)
-    if np.abs(left @ right - grid.direction).max() > _SKEW:
-        raise RampError(
-            "has sheared axes, as from a tilted gantry, which nnU-Net cannot represent. Resample it onto a "
-            "rectangular grid first, for example with dcm2niix or 3D Slicer."
-        )
+    return bool(np.abs(left @ right - grid.direction).max() > _SKEW)
+
+
+def squared(grid: Grid) -> Grid:
+    """A grid that is not sheared, with exactly perpendicular axes, which nnU-Net's reader insists on."""
+    left, _, right = np.linalg.svd(grid.direction)
     affine = grid.affine.copy()
     affine[:3, :3] = left @ right * grid.spacing
     return replace(grid, affine=affine)

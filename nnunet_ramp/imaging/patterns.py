@@ -98,8 +98,8 @@ def given_names(cases: Iterable[Match]) -> list[str]:
     return [case.case if unique else f"{case.patient}_{case.case}" for case in cases]
 
 
-def check_unique(names: Iterable[tuple[str, Path]], faults: Faults) -> None:
-    seen: dict[str, Path] = {}
+def check_unique(names: Iterable[tuple[str, object]], faults: Faults) -> None:
+    seen: dict[str, object] = {}
     for name, path in names:
         # Windows and macOS do not tell file names apart by letter case.
         if name.casefold() in seen:

@@ -213,12 +213,6 @@ def test_a_picture_that_viewers_turn_differently_is_refused():
     assert "orientation tag" in refusal(IMAGES)
 
 
-def test_a_tiff_stack_is_refused():
-    tifffile.imwrite(save("i/1.tif", GREY), np.stack([GREY] * 5))
-    save("m/1.png", WHITE)
-    assert "several pages" in refusal(IMAGES)
-
-
 @pytest.mark.parametrize("body", [MASKS, MAP + "{ heart = 1 }"])
 @pytest.mark.parametrize("bits", [FLAT_HEART == 1, FLAT_HEART == 0], ids=["as stored", "as displayed"])
 def test_a_one_bit_tiff_whose_zero_is_white_marks_the_side_that_is_not_the_border(body, bits):

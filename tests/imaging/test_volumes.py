@@ -144,12 +144,16 @@ def test_the_mask_of_an_image_that_was_cropped_later_is_cut():
     same(labels(converted(MASKS)), HEART[2:, :, 5:])
 
 
-def test_two_places_in_one_header_are_not_guessed_between():
+def test_of_two_places_in_one_header_only_an_exact_match_is_believed():
     image = nibabel.load(save("i/1.nii.gz", noise()))
     image.set_sform(image.affine + np.eye(4, k=3) * 1.6, code=2)
     nibabel.save(nibabel.Nifti1Image(np.asarray(image.dataobj), None, image.header), "i/1.nii.gz")
-    save("m/1.nii.gz", HEART)
+    save("m/1.nii.gz", volume(HEART)[1:, :, :])
     assert "qform and an sform that disagree" in refusal(MASKS)
+    save("m/1.nii.gz", HEART)
+    result = converted(MASKS)
+    same(labels(result), HEART)
+    assert "qform, which differs from its sform, taken voxel for voxel: a_1" in result.summary
 
 
 def test_training_sees_one_orientation():

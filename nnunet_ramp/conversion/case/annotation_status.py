@@ -6,7 +6,7 @@ from typing import Any
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import SliceRange
-from nnunet_ramp.conversion.sources.file_source import Weak
+from nnunet_ramp.conversion.sources.source_case import Weak
 from nnunet_ramp.errors import Faults
 
 

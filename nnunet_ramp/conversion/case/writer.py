@@ -11,17 +11,17 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.summary import ScanFacts
 from nnunet_ramp.annotation.table import CaseRecord, SliceRange
 from nnunet_ramp.conversion.case.annotation_status import Outline, weigh
-from nnunet_ramp.conversion.case.outlines import CaseOutlines
+from nnunet_ramp.conversion.case.outlines import CaseOutlines, MaskEdge
 from nnunet_ramp.conversion.case.painting import Canvas
-from nnunet_ramp.conversion.sources.file_source import Case
 from nnunet_ramp.conversion.sources.schema import Sources
+from nnunet_ramp.conversion.sources.source_case import SourceCase
 from nnunet_ramp.errors import Faults, blaming
 from nnunet_ramp.imaging.channels import pixel_spacing, read_channels, scan_signature
 from nnunet_ramp.imaging.grid import Header
 from nnunet_ramp.imaging.layout import Layout
 from nnunet_ramp.imaging.mask_placement import Patch, scale
 from nnunet_ramp.imaging.mask_values import Key
-from nnunet_ramp.imaging.orientation import orientation_code, reader_axes
+from nnunet_ramp.imaging.orientation import Axes, orientation_code, reader_axes
 from nnunet_ramp.storage.dataset.ct_window import CaseIntensity, measure_intensity
 from nnunet_ramp.storage.dataset.publish import case_digest
 
@@ -37,6 +37,7 @@ class Outcome:
     """What the case's label map holds, if it has one that could be read."""
     indices: dict[str, int] = field(default_factory=dict)
     """The index of each colour, if that is a palette file and read by index."""
+    edges: list[MaskEdge] = field(default_factory=list)
     overlaps: dict[tuple[str, str], tuple[int, float]] = field(default_factory=dict)
     record: CaseRecord | None = None
     facts: ScanFacts | None = None
@@ -53,23 +54,25 @@ class Store:
     folder: Path | None
     """None only checks the cases."""
 
-    def __call__(self, job: tuple[Case, Header]) -> Outcome:
+    def __call__(self, job: tuple[SourceCase, Header]) -> Outcome:
         case, header = job
-        outcome = Outcome()
+        outcome = Outcome(notes=set(header.notes))
         channels = labels = None
         # Labels first, so that the image is not held while masks are read.
         with outcome.faults.gathering():
             labels = self._paint(case, header, outcome)
         with outcome.faults.gathering():
-            channels = read_channels(case.images, self.config.channels, header.grid)
+            channels = read_channels(case.images, self.config.channels, header.grid, outcome.notes)
         if channels is not None and labels is not None:
             outcome.signature = scan_signature(channels[0])
             self._write(case, header, [self.layout.image(own, header.grid) for own in channels], labels, outcome)
         return outcome
 
-    def _paint(self, case: Case, header: Header, outcome: Outcome) -> NDArray[np.uint8]:
-        size, shape = self.layout.reading.size, header.grid.shape
-        canvas = Canvas(shape if size is None else (1, *size), self.config)
+    def _paint(self, case: SourceCase, header: Header, outcome: Outcome) -> NDArray[np.uint8]:
+        size, shape, axes = self.layout.reading.size, header.grid.shape, self.layout.axes(header.grid)
+        # The masks are painted as the image's file lies, and turned at the end.
+        canvas = Canvas(shape if size is None else [(1, *size)[axis] for axis in axes.inverse().order], self.config)
+        empty = {name: outline.empty for name, outline in case.outlines.items()}
         files = CaseOutlines(case, header)
         if files.label_map is not None:
             outcome.values, outcome.indices = files.label_map.keys, files.label_map.indices
@@ -84,37 +87,48 @@ class Store:
                     continue
                 patch, whole = drawn
                 outlines[name] = Outline(patch.box if patch else None, whole)
-                meaning = outlines[name].meaning(case.weak.get(name), case.empty.get(name))
+                meaning = outlines[name].meaning(case.weak.get(name), empty[name])
                 if meaning != "unknown":
                     kept.append(name)
                 if patch is None:
                     continue
                 if meaning in _FATES:
                     files.notes.add(f"Outlines of {name} that lack a part, {_FATES[meaning]}")
-                with blaming(next(filter(None, (*case.masks.get(name, ()), case.labels)))):
+                with blaming(next(filter(None, (*case.outlines[name].masks, *case.labels)))):
                     if name in kept:
                         canvas.paint(name, scaled(patch))
                     elif around := [outer for outer in kept if name in self.config.inside(outer)]:
                         canvas.absorb(around[-1], scaled(patch))
         if case.ignore and self.scheme.ignore and (patch := files.draw_values([case.ignore])):
-            with blaming(case.labels or case.images[0]):
+            with blaming(next(iter(case.labels))):
                 patch = scaled(patch)
             canvas.labels[patch.box][patch.voxels] = self.scheme.ignore
-        outcome.notes, outcome.overlaps = files.notes, canvas.overlaps
-        known, outcome.ambiguous = weigh(case.name, self.scheme, outlines, case.weak, case.empty, outcome.faults)
+        outcome.notes |= files.notes
+        outcome.overlaps, outcome.edges = canvas.overlaps, files.edges
+        known, outcome.ambiguous = weigh(case.name, self.scheme, outlines, case.weak, empty, outcome.faults)
         spacing = (pixel_spacing(header.grid) or case.spacing) if header.grid.is_2d else None
         if spacing and case.spacing and not np.allclose(spacing, case.spacing, rtol=1e-3):
             outcome.notes.add("Images that give their own spacing, used in place of `spacing`")
+        if spacing:
+            steps = np.multiply((1, *spacing), shape) / canvas.labels.shape
+            spacing = steps[list(axes.order[1:])].round(8).tolist()
+        if header.grid.is_2d and axes != Axes():
+            outcome.notes.add("2D images whose header runs another way than the dataset's, turned to agree")
         outcome.record = CaseRecord(
             source=f"{case.source}_{case.subsource}" if case.subsource else case.source,
             model_labelled=tuple(name for name in case.model_labelled if name in known["annotated"]),
-            spacing=spacing and (np.multiply(spacing, shape[1:]) / canvas.labels.shape[1:]).round(8).tolist(),
+            spacing=spacing,
             **known,
         )
-        return self.layout.axes(header.grid).of_array(canvas.labels)
+        return axes.of_array(canvas.labels)
 
     def _write(
-        self, case: Case, header: Header, channels: list[NDArray[Any]], labels: NDArray[np.uint8], outcome: Outcome
+        self,
+        case: SourceCase,
+        header: Header,
+        channels: list[NDArray[Any]],
+        labels: NDArray[np.uint8],
+        outcome: Outcome,
     ) -> None:
         record, grid = outcome.record, self.layout.grid(header.grid)
         assert record is not None

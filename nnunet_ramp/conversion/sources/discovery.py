@@ -1,20 +1,22 @@
-"""All that can be known of the sources without reading a voxel."""
+"""All that can be known of the sources before an image's voxels are read."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 
 from nnunet_ramp.annotation.table import reading_in
-from nnunet_ramp.conversion.case.outlines import named_segments
-from nnunet_ramp.conversion.checks import check_names
-from nnunet_ramp.conversion.sources.file_source import Case, find_cases
+from nnunet_ramp.conversion.sources.case_headers import CaseHeaders, read_case_headers
+from nnunet_ramp.conversion.sources.dicom_source import dicom_cases
+from nnunet_ramp.conversion.sources.file_source import find_cases
+from nnunet_ramp.conversion.sources.named_outlines import check_names, settle_rois
 from nnunet_ramp.conversion.sources.nnunet_source import existing_cases
 from nnunet_ramp.conversion.sources.presence_table import read_presence, weak_labels
 from nnunet_ramp.conversion.sources.schema import Sources
-from nnunet_ramp.errors import Faults, RampError, blaming, some_of
-from nnunet_ramp.imaging.channels import scan_header
-from nnunet_ramp.imaging.formats import itk
-from nnunet_ramp.imaging.formats.readers import open_segments, read_header
+from nnunet_ramp.conversion.sources.source_case import SourceCase
+from nnunet_ramp.errors import Faults, RampError, some_of
+from nnunet_ramp.imaging.dicom.index import index_folder
 from nnunet_ramp.imaging.grid import Header
 from nnunet_ramp.imaging.layout import Layout, choose_layout
 from nnunet_ramp.imaging.patterns import Finder, check_unique
@@ -24,7 +26,7 @@ from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 
 @dataclass
 class Survey:
-    cases: list[Case] = field(default_factory=list)
+    cases: list[SourceCase] = field(default_factory=list)
     """Those whose headers could be read."""
     headers: list[Header] = field(default_factory=list)
     layout: Layout | None = None
@@ -38,50 +40,74 @@ class Survey:
 
 
 def survey_sources(config: Sources, folder: Path, workers: int | None) -> Survey:
-    survey, finder = Survey(), Finder(folder)
+    survey = Survey()
     faults, notes = survey.faults, survey.notes
-    cases, sizes = [], set()
-    for name, source in config.sources.items():
-        with faults.gathering():
-            if source.nnunet is None:
-                cases += find_cases(name, config, finder, faults, notes)
-            else:
-                raw = OpenDataset.find_raw(source.nnunet, beside=folder)
-                cases += existing_cases(name, raw, config, faults, notes)
-                sizes.add(reading_in(raw.dataset_json).size)
-    check_unique(((case.name, case.images[0]) for case in cases), faults)
-    if clashing := [case.images[0] for case in cases if case.name.endswith("_seg")]:
+    listed, sizes = _list_cases(config, folder, workers, faults, notes)
+    results = map_cases(partial(read_case_headers, config), listed, "Reading headers", workers=workers)
+    read = [own for result in results for own in result]
+    faults += [fault for own in read for fault in own.faults]
+    check_unique(((own.case.name, own.case.images[0]) for own in read), faults)
+    if clashing := [own.case.images[0] for own in read if own.case.name.endswith("_seg")]:
         faults.append(
             f"nnU-Net would skip cases whose names end in _seg: {some_of(clashing)}. Rename or leave them out."
         )
     cells = {}
     if config.presence is not None:
         with faults.gathering():
-            known = {case.name: (case.source, case.given_name) for case in cases}
-            cells = read_presence(folder / config.presence, config.structures, known, faults, notes)
+            known = {own.case.name: (own.case.source, own.case.given_name) for own in read}
+            private = any(source.dicom for source in config.sources.values())
+            cells = read_presence(folder / config.presence, config.structures, known, faults, notes, private)
 
-    names = {}
-    images: dict[str, dict[Path, Header]] = {}
-    results = map_cases(_read_headers, cases, "Reading headers", workers=workers)
-    for case, (header, segments, own_faults) in zip(cases, results, strict=True):
-        faults += own_faults
-        if segments is not None:
-            names[case.name] = segments
-        if header is None:
+    images: dict[str, dict[str, Header]] = {}
+    for own, case in zip(read, _with_segments(config, read, faults, notes), strict=True):
+        if own.header is None:
             continue
-        images.setdefault(case.source, {})[case.images[0]] = header
-        if case.spacing and not header.grid.is_2d:
+        images.setdefault(case.source, {})[f"{case.name} in {case.images[0]}"] = own.header
+        if case.spacing and not own.header.grid.is_2d:
             faults.append(f"Source {case.source} sets `spacing`, which is for 2D images. Volumes bring their own.")
         with faults.gathering():
-            case.weak |= weak_labels(cells.get(case.name, {}), header, case.name)
-        if not own_faults:
+            case = replace(case, weak={**case.weak, **weak_labels(cells.get(case.name, {}), own.header, case.name)})
+        if not own.faults:
             survey.cases.append(case)
-            survey.headers.append(header)
-    check_names(config, cases, names, faults, notes)
+            survey.headers.append(own.header)
     if images:
         with faults.gathering():
             survey.layout = choose_layout(images, config.size or _inherited_size(sizes))
     return survey
+
+
+def _list_cases(
+    config: Sources, folder: Path, workers: int | None, faults: Faults, notes: list[str]
+) -> tuple[list[SourceCase], set[tuple[int, int] | None]]:
+    """The cases, and the sizes that the images of nnU-Net sources were once scaled to."""
+    finder, cases, sizes = Finder(folder), [], set()
+    for name, source in config.sources.items():
+        with faults.gathering():
+            if source.dicom is not None:
+                index = index_folder(folder / os.path.expanduser(source.dicom), workers)
+                cases += dicom_cases(name, index, config, faults, notes)
+            elif source.nnunet is not None:
+                raw = OpenDataset.find_raw(source.nnunet, beside=folder)
+                cases += existing_cases(name, raw, config, faults, notes)
+                sizes.add(reading_in(raw.dataset_json).size)
+            else:
+                cases += find_cases(name, config, finder, faults, notes)
+    return cases, sizes
+
+
+def _with_segments(config: Sources, read: list[CaseHeaders], faults: Faults, notes: list[str]) -> list[SourceCase]:
+    """The cases, in their order. Which named outlines make up a structure depends on the other cases of the source."""
+    cases = [own.case for own in read]
+    for name, source in config.sources.items():
+        named = {at: own for at, own in enumerate(read) if own.case.source == name and own.names is not None}
+        # A `dicom` source has seen the names in all of its outline sets, also in those that no case takes.
+        if named and not source.dicom:
+            keys = {str(key) for own in named.values() for key in own.case.keys}
+            check_names(name, source, keys, {roi for own in named.values() for roi in own.names or ()}, faults, notes)
+        settled = settle_rois(name, source, [(own.case, own.rois) for own in named.values()], faults, notes)
+        for at, case in zip(named, settled, strict=True):
+            cases[at] = case
+    return cases
 
 
 def _inherited_size(sizes: set[tuple[int, int] | None]) -> tuple[int, int] | None:
@@ -89,24 +115,3 @@ def _inherited_size(sizes: set[tuple[int, int] | None]) -> tuple[int, int] | Non
     if len(scaled := sorted(filter(None, sizes))) > 1:
         raise RampError(f"The sources were scaled to different sizes: {some_of(scaled)}. Set `size`.")
     return scaled[0] if scaled else None
-
-
-def _read_headers(case: Case) -> tuple[Header | None, list[str] | None, Faults]:
-    """The image's header, the names in the label file, and the faults."""
-    header, names, faults = None, None, Faults()
-    with faults.gathering():
-        header = scan_header(case.images)
-    for path in filter(None, (path for paths in case.masks.values() for path in paths)):
-        with faults.gathering(), blaming(path):
-            if open_segments(path) is None:
-                read_header(path)
-    if case.labels is not None:
-        with faults.gathering(), blaming(case.labels):
-            segments = named_segments(case.labels, [key for keys in case.keys.values() for key in keys])
-            if segments is not None:
-                names = segments.names
-            elif (layered := open_segments(case.labels)) and itk.open_file(case.labels).GetNumberOfComponents() > 1:
-                raise RampError(f"has layers, which reuse values. Map its names instead: {some_of(layered.names)}.")
-            else:
-                read_header(case.labels)
-    return header, names, faults

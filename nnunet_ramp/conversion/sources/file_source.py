@@ -1,49 +1,18 @@
 """The cases of a source: its files, paired by the patterns."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 
-from nnunet_ramp.annotation.table import SliceRange
 from nnunet_ramp.conversion.sources.schema import Sources
+from nnunet_ramp.conversion.sources.source_case import OutlineSource, SourceCase
 from nnunet_ramp.errors import Faults, RampError, some_of
 from nnunet_ramp.imaging.mask_values import Key
 from nnunet_ramp.imaging.names import file_name
 from nnunet_ramp.imaging.patterns import Finder, Match, by_case, given_names, pair_channels
 
-Weak = bool | SliceRange
-"""A weak label. Until the case is stored, a range counts along the axes of its original file."""
 
-
-@dataclass
-class Case:
-    name: str
-    source: str
-    given_name: str
-    """As in the user's file names."""
-    images: tuple[Path, ...]
-    masks: dict[str, tuple[Path | None, ...]] = field(default_factory=dict)
-    """Each structure's files. None stands for a part that this case lacks."""
-    labels: Path | None = None
-    keys: dict[str, tuple[Key, ...]] = field(default_factory=dict)
-    """What makes up each structure in `labels`."""
-    needed: dict[str, list[set[Key]]] = field(default_factory=dict)
-    """A structure's outline is whole if a label map holds one of each set. Otherwise it counts as empty."""
-    lacking: set[str] = field(default_factory=set)
-    """Structures of which other cases' label files name more parts."""
-    empty: dict[str, str | None] = field(default_factory=dict)
-    """What an empty outline means, per structure."""
-    weak: dict[str, Weak] = field(default_factory=dict)
-    patient: Hashable | None = None
-    spacing: tuple[float, float] | None = None
-    model_labelled: tuple[str, ...] = ()
-    ignore: int | None = None
-    subsource: str | None = None
-    """Its source within an nnU-Net dataset that has several."""
-
-
-def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes: list[str]) -> list[Case]:
+def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes: list[str]) -> list[SourceCase]:
     source = config.sources[name]
     masks = {
         structure: source.masks.get(structure, source.masks.get("", ()))
@@ -75,25 +44,33 @@ def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes
         files = {own: tuple(paired[pattern, own].get(match) for pattern in masks[own]) for own in masks}
         keys = dict(source.map) or {own: (own,) for own in config.structures if not any(files.get(own, ()))}
         labels = paired[source.labels, None].get(match) if source.labels else None
-        partial = {own for own, parts in files.items() if any(parts) and not all(parts)}
+        outlines = {
+            own: OutlineSource(
+                keys=keys[own],
+                needed=tuple(frozenset([key]) for key in _own_keys(own, keys, config)),
+                empty=source.meaning_of_empty(own),
+            )
+            for own in keys
+            if labels
+        }
+        for own, parts in files.items():
+            if any(parts):
+                outlines[own] = OutlineSource(masks=parts, empty=source.meaning_of_empty(own, not all(parts)))
         cases.append(
-            Case(
+            SourceCase(
                 name=file_name(f"{name}_{given}"),
                 source=name,
                 given_name=given,
                 images=paths,
-                masks={own: parts for own, parts in files.items() if any(parts)},
-                labels=labels,
-                keys=keys if labels else {},
-                needed={own: [{key} for key in _own_keys(own, keys, config)] for own in keys} if labels else {},
-                empty={own: source.meaning_of_empty(own, own in partial) for own in config.structures},
+                labels={labels: 0} if labels else {},
+                outlines=outlines,
                 patient=match.patient,
                 spacing=source.spacing,
             )
         )
     if strays:
         notes.append(f"Files of {name} that belong to no image, left out: {some_of(dict.fromkeys(strays), 20)}")
-    if lost := [own for own in masks if masks[own] and not any(own in case.masks or case.keys for case in cases)]:
+    if lost := [own for own in masks if masks[own] and not any(own in case.outlines or case.keys for case in cases)]:
         notes.append(f"Source {name} has no mask file for: {some_of(lost, 200)}")
     if paired and (bare := [case.name for case in cases if not case.masks and not case.labels]):
         notes.append(f"Images of {name} with no mask or label file, used as unlabelled: {some_of(bare, 20)}")

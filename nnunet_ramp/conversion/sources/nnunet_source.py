@@ -1,14 +1,15 @@
 """An nnU-Net dataset as a source. It is only ever read."""
 
+from dataclasses import replace
+
 from nnunet_ramp.annotation.table import CaseRecord, SliceRange
-from nnunet_ramp.conversion.case.outlines import matching_segments
 from nnunet_ramp.conversion.patients import patients_by_pattern
-from nnunet_ramp.conversion.sources.file_source import Case, Weak
 from nnunet_ramp.conversion.sources.schema import Source, Sources
+from nnunet_ramp.conversion.sources.source_case import OutlineSource, SourceCase, Weak
 from nnunet_ramp.errors import Faults, RampError, blaming, some_of
 from nnunet_ramp.imaging.formats.readers import read_header
 from nnunet_ramp.imaging.mask_values import Key
-from nnunet_ramp.imaging.names import file_name, plain
+from nnunet_ramp.imaging.names import file_name, matching_names, plain
 from nnunet_ramp.imaging.orientation import reader_axes
 from nnunet_ramp.parallel import for_each_case
 from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, OpenDataset
@@ -32,7 +33,7 @@ def _check_table(raw: OpenDataset) -> None:
     raw.check_labels_listed(for_each_case(lambda case: raw.labels(case).present, raw.files, "Reading labels"))
 
 
-def existing_cases(name: str, raw: OpenDataset, config: Sources, faults: Faults, notes: list[str]) -> list[Case]:
+def existing_cases(name: str, raw: OpenDataset, config: Sources, faults: Faults, notes: list[str]) -> list[SourceCase]:
     source = config.sources[name]
     _check_channels(raw, config.channels)
     with blaming(raw.folder):
@@ -43,22 +44,36 @@ def existing_cases(name: str, raw: OpenDataset, config: Sources, faults: Faults,
         _check_table(raw)
     patients = patients_by_pattern(source.patient, raw.files) if source.patient else {}
     subsources = raw.table.sources if raw.stored_table else {}
+    outlines = {
+        own: OutlineSource(
+            keys=tuple(sorted(set().union(*found.values()))),
+            needed=_needed(own, parts, raw, config),
+            empty=source.meaning_of_empty(own),
+        )
+        for own, found in parts.items()
+    }
     cases = []
     for given, files in raw.files.items():
-        case = Case(file_name(f"{name}_{given}"), name, given, files.images, labels=files.label)
-        case.ignore, case.patient, case.spacing = raw.scheme.ignore, patients.get(given), source.spacing
         if len(files.images) not in (1, len(raw.channels)):
             faults.append(
                 f"{given} of {raw.folder} has {len(files.images)} image files for {len(raw.channels)} channels."
             )
             continue
-        case.keys = {own: tuple(sorted(set().union(*found.values()))) for own, found in parts.items()}
-        case.needed = {own: _needed(own, parts, raw, config) for own in parts}
-        case.empty = {own: source.meaning_of_empty(own) for own in parts}
+        case = SourceCase(
+            name=file_name(f"{name}_{given}"),
+            source=name,
+            given_name=given,
+            images=files.images,
+            labels={files.label: 0},
+            outlines=outlines,
+            patient=patients.get(given),
+            spacing=source.spacing,
+            ignore=raw.scheme.ignore,
+            subsource=raw.table.cases[given].source if len(subsources) > 1 else None,
+        )
         if raw.stored_table:
-            case.subsource = raw.table.cases[given].source if len(subsources) > 1 else None
             with faults.gathering():
-                _inherit(case, raw.table.cases[given], _file_presence(raw, given), parts)
+                case = _inheriting(case, raw.table.cases[given], _file_presence(raw, given), parts)
         cases.append(case)
     return cases
 
@@ -82,7 +97,7 @@ def _parts(structure: str, source: Source, raw: OpenDataset) -> dict[str, set[in
         if isinstance(key, int):
             found = {name: {key} for name in names if key in raw.scheme.own_values[name]}
         else:
-            found = {names[index]: set(raw.scheme.values[names[index]]) for index in matching_segments(names, key)}
+            found = {names[index]: set(raw.scheme.values[names[index]]) for index in matching_names(names, key)}
         if not found and structure in source.map:
             listing = some_of((f"{name} = {list(values)}" for name, values in raw.scheme.values.items()), 200)
             raise RampError(f"has no label '{key}', which `map` gives for {structure}. It has: {listing}.")
@@ -91,24 +106,33 @@ def _parts(structure: str, source: Source, raw: OpenDataset) -> dict[str, set[in
     return parts
 
 
-def _needed(structure: str, parts: dict[str, dict[str, set[int]]], raw: OpenDataset, config: Sources) -> list[set[Key]]:
+def _needed(
+    structure: str, parts: dict[str, dict[str, set[int]]], raw: OpenDataset, config: Sources
+) -> tuple[frozenset[Key], ...]:
     inner = {part for name in config.inside(structure) for part in parts.get(name, ())}
-    return [set(raw.scheme.own_values[part] & values) for part, values in parts[structure].items() if part not in inner]
+    own = {part: values for part, values in parts[structure].items() if part not in inner}
+    return tuple(frozenset(raw.scheme.own_values[part] & values) for part, values in own.items())
 
 
-def _inherit(case: Case, record: CaseRecord, presence: dict[str, Weak], parts: dict[str, dict[str, set[int]]]) -> None:
+def _inheriting(
+    case: SourceCase, record: CaseRecord, presence: dict[str, Weak], parts: dict[str, dict[str, set[int]]]
+) -> SourceCase:
     """The source's own table says what is annotated, so nothing is ambiguous."""
-    if case.patient is None and record.patient is not None:
-        case.patient = (case.source, record.patient)
-    case.spacing = record.spacing or case.spacing
-    case.model_labelled = tuple(name for name, own in parts.items() if own.keys() & set(record.model_labelled))
+    weak: dict[str, Weak] = {}
+    outlines = {}
     for name, own in parts.items():
         labels = [presence.get(part) for part in own]
         if all(label is False for label in labels):
-            case.weak[name] = False
+            weak[name] = False
         elif any(labels):
-            case.weak[name] = labels[0] if len(labels) == 1 and labels[0] else True
+            weak[name] = labels[0] if len(labels) == 1 and labels[0] else True
         if own.keys() <= set(record.annotated) and own.keys() & set(record.outlined):
-            case.empty[name] = "absent"
-        else:
-            del case.keys[name]
+            outlines[name] = replace(case.outlines[name], empty="absent")
+    return replace(
+        case,
+        outlines=outlines,
+        weak=weak,
+        patient=(case.source, record.patient) if case.patient is None and record.patient is not None else case.patient,
+        spacing=record.spacing or case.spacing,
+        model_labelled=tuple(name for name, own in parts.items() if own.keys() & set(record.model_labelled)),
+    )

@@ -26,9 +26,17 @@ _CASE_HEADINGS = ("case", "caseid", "casename", "cases", "id", "name", "image", 
 
 
 def read_presence(
-    path: Path, structures: Sequence[str], cases: Mapping[str, tuple[str, str]], faults: Faults, notes: list[str]
+    path: Path,
+    structures: Sequence[str],
+    cases: Mapping[str, tuple[str, str]],
+    faults: Faults,
+    notes: list[str],
+    private: bool = False,
 ) -> dict[str, dict[str, Cell]]:
-    """The cells by case and structure. `cases` gives each case's source, and its name in the user's files."""
+    """The cells by case and structure. `cases` gives each case's source, and its name in the user's files.
+
+    With `private`, the table may name patients by their ids, which the notes then do not quote.
+    """
     rows, start = _find_table(path, structures)
     headings = [plain(cell) for cell in rows[start]]
     columns = {name: headings.index(plain(name)) for name in structures if plain(name) in headings}
@@ -51,12 +59,12 @@ def read_presence(
         notes.append(f"Columns of {path.name} that name no structure, left out: {some_of(unused, 20)}")
 
     cells: dict[str, dict[str, Cell]] = {}
-    strangers = []
+    strangers = {}
     for number, row in body.items():
         text = row[case_column]
         matches = index.find(text, "" if source_column is None else row[source_column])
         if not matches:
-            strangers.append(f"'{text[:60]}' (row {number})")
+            strangers[number] = f"'{text[:60]}' (row {number})"
         elif len(matches) > 1:
             faults.append(f"{path}, row {number}: '{text}' may be {' or '.join(matches)}. Write the whole name.")
         elif any(row[len(headings) :]):
@@ -71,10 +79,11 @@ def read_presence(
                     elif cell not in (None, own[name]):
                         raise RampError(f"{path}, row {number} contradicts an earlier row on {name} in {matches[0]}.")
     if len(strangers) == len(body):
-        found = some_of(strangers, 3) or "nothing"
+        found = some_of(strangers.values(), 3) or "nothing"
         faults.append(f"No row of {path} names a case such as {some_of(cases, 3)}. It has {found}.")
     elif strangers:
-        notes.append(f"Rows of {path.name} that name no case, left out: {some_of(strangers, 20)}")
+        listing = some_of(strangers if private else strangers.values(), 20)
+        notes.append(f"Rows of {path.name} that name no case, left out: {listing}")
     return cells
 
 

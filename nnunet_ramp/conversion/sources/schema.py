@@ -25,8 +25,9 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.conversion.sources.text_files import read_text
 from nnunet_ramp.errors import Faults, RampError, suggestion
+from nnunet_ramp.imaging.dicom.choice import SeriesFilter
 from nnunet_ramp.imaging.mask_values import Key
-from nnunet_ramp.imaging.names import plain
+from nnunet_ramp.imaging.names import are_colours, plain
 
 MAX_STRUCTURES = 253
 
@@ -47,21 +48,35 @@ def _check_key(key: Any) -> Key:
     return key.lower() if isinstance(key, str) and re.fullmatch(r"#[0-9a-fA-F]{6}", key) else key
 
 
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
 def _per_structure(value: Any) -> Any:
     """One setting for all structures is stored under the empty name."""
     return value if isinstance(value, Mapping) else {"": value}
 
 
-Meaning = Annotated[Literal["absent", "unknown"], BeforeValidator(lambda word: str(word).strip().lower())]
+Meaning = Annotated[Literal["absent", "unknown"], BeforeValidator(_word)]
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text), AfterValidator(_check_path)]
 Paths = Annotated[tuple[PathText, ...], BeforeValidator(as_list)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(as_list)]
 Keys = Annotated[tuple[Annotated[Any, AfterValidator(_check_key)], ...], BeforeValidator(as_list)]
+Ids = Annotated[tuple[Annotated[str, BeforeValidator(_word)], ...], BeforeValidator(as_list)]
 Side = Annotated[int, Field(ge=8, le=8192)]
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class OutlineFilter(_Strict):
+    """Which outline sets of a `dicom` source count."""
+
+    label: Names = ()
+    modality: Annotated[Literal["RTSTRUCT", "SEG"], BeforeValidator(lambda word: str(word).upper())] | None = None
+    approved: bool | None = None
+    newest: bool = False
 
 
 class Source(_Strict):
@@ -71,6 +86,13 @@ class Source(_Strict):
     map: dict[str, Keys] = {}
     nnunet: PathText | None = None
     patient: str | None = None
+    dicom: PathText | None = None
+    series: Annotated[tuple[SeriesFilter, ...], BeforeValidator(as_list)] = ()
+    outlines: OutlineFilter = OutlineFilter()
+    use: Ids = ()
+    skip: Ids = ()
+    pair_by_frame: bool = False
+    doubled: Annotated[Literal["first", "join", "unknown"], BeforeValidator(_word)] | None = None
     empty: Annotated[dict[str, Meaning], BeforeValidator(_per_structure)] = {}
     spacing: tuple[PositiveFloat, PositiveFloat] | None = None
 
@@ -81,12 +103,17 @@ class Source(_Strict):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if bool(self.images) == bool(self.nnunet):
-            raise ValueError("needs either `images` or `nnunet`")
-        if self.nnunet and (self.masks or self.labels):
-            raise ValueError("takes its labels from the nnU-Net dataset. Remove `masks` and `labels`")
-        if self.map and not (self.labels or self.nnunet):
+        if sum(map(bool, (self.images, self.dicom, self.nnunet))) != 1:
+            raise ValueError("needs either `images` or `nnunet` or `dicom`")
+        if not self.images and (self.masks or self.labels):
+            origin = "the nnU-Net dataset" if self.nnunet else "the RTSTRUCT and SEG files of its export"
+            raise ValueError(f"takes its labels from {origin}. Remove `masks` and `labels`")
+        if self.map and self.images and not self.labels:
             raise ValueError("has a `map`, but no `labels` file for it to describe")
+        if not self.dicom and (given := self.model_fields_set & {"outlines", "use", "skip", "pair_by_frame"}):
+            raise ValueError(f"has `{min(given)}`, which is for a source with `dicom`")
+        if self.series and self.nnunet:
+            raise ValueError("has `series`, which is for DICOM")
         if self.patient and not self.nnunet:
             raise ValueError("has `patient`, which is for nnU-Net datasets. Put {patient} into the `images` pattern")
         if any("{structure}" not in pattern for pattern in self.masks.get("", ())):
@@ -147,6 +174,8 @@ class Sources(_Strict):
                 faults.append(
                     f"sources.{name} has {len(source.images)} image patterns for {len(self.channels)} channels"
                 )
+            if source.series and len(source.series) != (1 if are_colours(self.channels) else len(self.channels)):
+                faults.append(f"sources.{name} has {len(source.series)} `series` for {len(self.channels)} channels")
         faults += [
             f"{where} names '{name}', which is not in `structures`. {suggestion(name, self.structures)}"
             for where, names in mentions.items()
@@ -195,7 +224,9 @@ def _explain(fault: Any) -> str:
         key, nested = fault["loc"][-1], len(fault["loc"]) > 1
         if nested and key in Sources.model_fields:
             return f"`{key}` stands inside [{where.removesuffix(f'.{key}')}]. Move it above the first [sources] line."
-        return f"`{where}` is no setting. {suggestion(key, (Source if nested else Sources).model_fields)}"
+        filters: dict[str, type[BaseModel]] = {"series": SeriesFilter, "outlines": OutlineFilter}
+        table = filters.get(fault["loc"][2], Source) if len(fault["loc"]) > 3 else Source if nested else Sources
+        return f"`{where}` is no setting. {suggestion(key, table.model_fields)}"
     if fault["type"] == "missing":
         return f"`{where}` is missing or incomplete."
     if fault["type"] == "value_error":

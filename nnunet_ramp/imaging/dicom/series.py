@@ -127,7 +127,7 @@ def _check_alike(frames: list[DicomFrame]) -> None:
     if len(series) > 1:
         raise RampError(
             f"holds {len(series)} DICOM series (of {' and '.join(map(str, series.values()))} files), where one was "
-            "expected. Give each series a folder of its own."
+            "expected. Choose one with `series`, or give each a folder of its own."
         )
     kinds = {(content.Rows, content.Columns, content.get("FrameOfReferenceUID")) for content in contents}
     if len(kinds) > 1 or not np.allclose([frame.steps for frame in frames], frames[0].steps, atol=1e-3):
@@ -161,7 +161,7 @@ def _check_whole(frames: list[DicomFrame], slices: Slices) -> None:
     """Uneven gaps are a scanner's choice only if no number is skipped, and no single gap stands out."""
     gaps = np.diff(slices.depths)
     if gaps.min() < 1e-3:
-        raise RampError("is 4D: it holds several images at one position. Give each phase or echo a folder of its own.")
+        raise RampError("is 4D: it holds several images at one position. Make them channels, or choose with `series`.")
     if not slices.is_uneven:
         return
     beside = np.maximum(np.r_[gaps[1:], 0], np.r_[0, gaps[:-1]])

@@ -1,5 +1,6 @@
 """NRRD and MetaImage, through SimpleITK."""
 
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,6 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
-from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.grid import UPRIGHT, Grid, Header, Raster, file_grid
 
 READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta", ".gipl": "Gipl"}
@@ -23,8 +23,6 @@ def open_file(path: Path) -> Any:
 
 def grid_of(reader: Any) -> Grid:
     size, dimensions = reader.GetSize(), reader.GetDimension()
-    if np.prod(size[3:]) > 1:
-        raise _four_dimensional(size)
     used = min(dimensions, 3)
     steps = np.reshape(reader.GetDirection(), (dimensions, dimensions)) * reader.GetSpacing()
     affine = np.eye(4)
@@ -41,15 +39,23 @@ def read_layers(reader: Any) -> NDArray[Any]:
 def read_header(path: Path) -> Header:
     reader = open_file(path)
     grid, components = grid_of(reader), reader.GetNumberOfComponents()
-    if components > 1 and not (grid.is_2d and components in (3, 4)):
-        raise _four_dimensional((*reader.GetSize(), components))
-    return Header(grid, sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID())).dtype)
+    time_points, channels = prod(reader.GetSize()[3:]), 1 if grid.is_2d and components in (3, 4) else components
+    if path.name.lower().endswith(".seq.nrrd"):
+        # 3D Slicer keeps a sequence's time points as the components of each voxel.
+        time_points, channels = time_points * components, 1
+    dtype = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID())).dtype
+    return Header(grid, dtype, time_points=time_points, channels=channels)
 
 
-def read(path: Path) -> Raster:
-    grid = read_header(path).grid
-    voxels = read_layers(open_file(path))
-    return Raster(voxels[..., 0] if voxels.shape[-1] == 1 else voxels, grid)
+def read(path: Path, time: int = 0, channel: int = 0) -> Raster:
+    header, reader = read_header(path), open_file(path)
+    voxels = sitk.GetArrayFromImage(reader.Execute())
+    voxels = voxels.reshape(-1, *header.grid.shape, reader.GetNumberOfComponents())
+    if len(voxels) < header.time_points:
+        time, channel = 0, time
+    if voxels.shape[-1] > 1 and header.time_points * header.channels == len(voxels):
+        return Raster(voxels[time], header.grid)
+    return Raster(np.ascontiguousarray(voxels[time, ..., channel]), header.grid)
 
 
 def write(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
@@ -62,10 +68,3 @@ def write(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
         sitk.WriteImage(image, path, useCompression=True)
     except RuntimeError as error:
         raise OSError(f"Cannot write {path}") from error
-
-
-def _four_dimensional(size: tuple[int, ...]) -> RampError:
-    return RampError(
-        f"is 4D ({' x '.join(map(str, size))}), where a 2D image or a 3D volume was expected. "
-        "Save each time point or channel as a file of its own."
-    )

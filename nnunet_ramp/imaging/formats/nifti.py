@@ -2,6 +2,7 @@
 
 import gzip
 import os
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.grid import UPRIGHT, Grid, Header, Raster, file_grid
+from nnunet_ramp.imaging.orientation import is_sheared
 
 _FLIP_RAS = np.diag([-1.0, -1, 1, 1])
 _MILLIMETRES = {1: 1000.0, 3: 0.001}
@@ -19,11 +21,6 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}
 
 def read_header(path: Path) -> Header:
     image: Any = nibabel.load(path, mmap=False)
-    if np.prod(image.shape[3:]) > 1:
-        raise RampError(
-            f"is 4D ({' x '.join(map(str, image.shape))}), where a 2D image or a 3D volume was expected. "
-            "Save each time point or channel as a file of its own."
-        )
     shape = tuple(int(length) for length in (*image.shape, 1, 1)[2::-1])
     header = image.header
     forms = [form for form, code in (header.get_sform(coded=True), header.get_qform(coded=True)) if code]
@@ -40,22 +37,26 @@ def read_header(path: Path) -> Header:
         if shape[0] == 1 and not affine[:3, 2].any():
             affine[:3, 2] = np.cross(affine[:3, 0], affine[:3, 1])
     in_doubt = two_spacings or not np.allclose(affines[0], affines[-1], atol=0.02 * np.abs(affines[0][:3, :3]).max())
+    grid = file_grid(shape, affines[0] @ UPRIGHT, spacing_only=not forms)
+    # Only an sform can hold a tilt, so the others are no second opinion on it.
+    if in_doubt and not is_sheared(grid):
+        grid = replace(grid, in_doubt=True, qform=affines[-1] @ UPRIGHT)
     dtype = image.get_data_dtype()
     if dtype.kind not in "uif" and not (dtype.names and shape[0] == 1):
         raise RampError("holds colours or complex numbers. Save each channel as a file of its own.")
     scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
     shown = np.dtype(np.uint8 if dtype.names else np.float32 if scaled else dtype).newbyteorder("=")
-    return Header(file_grid(shape, affines[0] @ UPRIGHT, in_doubt), shown)
+    return Header(grid, shown, time_points=prod(image.shape[3:4]), channels=prod(image.shape[4:]))
 
 
-def read(path: Path) -> Raster:
+def read(path: Path, time: int = 0, channel: int = 0) -> Raster:
     header = read_header(path)
     image: Any = nibabel.load(path, mmap=False)
     stored = image.dataobj
     voxels = np.empty(header.grid.shape, stored.dtype if stored.dtype.names else header.dtype)
     # Slice by slice, as nibabel's own reading holds the volume twice, and scales in double precision.
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        file.seek(stored.offset)
+        file.seek(stored.offset + (channel * header.time_points + time) * voxels.size * stored.dtype.itemsize)
         for plane in voxels:
             values = np.frombuffer(file.read(plane.size * stored.dtype.itemsize), stored.dtype).reshape(plane.shape)
             plane[...] = values if (stored.slope, stored.inter) == (1, 0) else values * stored.slope + stored.inter

@@ -1,33 +1,28 @@
-"""PNG, TIFF, GIF, BMP and JPEG."""
+"""PNG, GIF, BMP and JPEG."""
 
 from pathlib import Path
 from typing import Any
 
 import imagecodecs
 import numpy as np
-import tifffile
 from PIL import Image
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.grid import MAX_PIXELS, Grid, Header, Raster
+from nnunet_ramp.imaging.orientation import EXIF_TURNS
 
-_ORIENTATION_TAG = 274
+ORIENTATION_TAG = 274
 
 
 def read_header(path: Path) -> Header:
-    if _is_tiff(path):
-        with tifffile.TiffFile(path) as file:
-            page = _only_page(file)
-            shown = np.uint8 if page.photometric == tifffile.PHOTOMETRIC.PALETTE else page.dtype
-            return Header(Grid((1, page.imagelength, page.imagewidth)), np.dtype(shown))
     with _open(path) as picture:
-        return Header(Grid((1, *picture.size[::-1])), np.dtype(np.uint16 if _is_deep(picture) else np.uint8))
+        # A PNG's own getexif decodes all pixels, to find a tag behind them that viewers do not look for.
+        grid = upright((1, *picture.size[::-1]), Image.Image.getexif(picture).get(ORIENTATION_TAG, 1))
+        return Header(grid, np.dtype(np.uint16 if _is_deep(picture) else np.uint8))
 
 
 def read(path: Path) -> Raster:
     grid = read_header(path).grid
-    if _is_tiff(path):
-        return _read_tiff(path, grid)
     with _open(path) as picture:
         palette = None
         if _is_deep(picture):
@@ -35,17 +30,32 @@ def read(path: Path) -> Raster:
             pixels = imagecodecs.png_decode(path.read_bytes())
         elif picture.mode == "P":
             pixels = np.asarray(picture)
-            palette = np.zeros((256, 3), np.uint8)
-            colours = np.reshape(picture.getpalette() or [], (-1, 3))
+            picture.apply_transparency()
+            palette = np.zeros((256, 4), np.uint8)
+            colours = np.reshape(picture.getpalette("RGBA") or [], (-1, 4))
             palette[: len(colours)] = colours
+            palette = palette if picture.has_transparency_data else palette[:, :3]
         else:
             pixels = np.asarray(picture if picture.mode in ("1", "L", "LA", "RGBA") else picture.convert("RGB"))
-        _check_upright(picture.getexif().get(_ORIENTATION_TAG, 1))
-        return Raster(_as_slice(pixels), grid, palette, lossy=picture.format in ("JPEG", "MPO"))
+        voxels = EXIF_TURNS[grid.exif_orientation].of_array(as_slices(pixels[None]))
+        return Raster(voxels, grid, palette, lossy=picture.format in ("JPEG", "MPO"))
 
 
-def _is_tiff(path: Path) -> bool:
-    return path.suffix.lower() in (".tif", ".tiff")
+def upright(stored_shape: tuple[int, ...], tag: int) -> Grid:
+    """The grid of a picture as it is displayed."""
+    tag = int(tag) if tag in EXIF_TURNS else 1
+    return Grid(tuple(stored_shape[axis] for axis in EXIF_TURNS[tag].order), exif_orientation=tag)
+
+
+def as_slices(pixels: Any) -> Any:
+    """Numbers for bits, and four colours for grey with alpha."""
+    if pixels.dtype == bool:
+        pixels = pixels.astype(np.uint8)
+    if pixels.ndim == 4 and pixels.shape[-1] == 2:
+        pixels = pixels[..., [0, 0, 0, 1]]
+    if pixels.ndim == 4 and pixels.shape[-1] > 4:
+        raise RampError(f"holds {pixels.shape[-1]} colours per pixel. Save each channel as a file of its own.")
+    return pixels
 
 
 def _is_deep(picture: Any) -> bool:
@@ -61,45 +71,3 @@ def _open(path: Path) -> Image.Image:
         picture.close()
         raise RampError("holds several frames, where one image was expected. Save each as a file of its own.")
     return picture
-
-
-def _only_page(file: Any) -> Any:
-    page = file.pages.first
-    if len(file.series[0].shape) > len(page.shape) or sum(not other.keyframe.is_reduced for other in file.pages) > 1:
-        raise RampError("holds several pages, and TIFF gives a volume no place in space. Save it as NIfTI or NRRD.")
-    return page
-
-
-def _read_tiff(path: Path, grid: Grid) -> Raster:
-    with tifffile.TiffFile(path) as file:
-        page = _only_page(file)
-        _check_upright(page.tags.valueof(_ORIENTATION_TAG, 1))
-        if page.photometric == tifffile.PHOTOMETRIC.SEPARATED:
-            raise RampError("is in CMYK. Save it as RGB or grey.")
-        pixels = page.asarray()
-        if page.axes.startswith("S"):
-            pixels = np.moveaxis(pixels, 0, -1)
-        palette = white = None
-        if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
-            palette = (page.colormap.T >> 8 * (page.colormap.max() > 255)).astype(np.uint8)
-        elif page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
-            white = 2**page.bitspersample - 1 if pixels.dtype.kind in "ub" else 0
-        return Raster(_as_slice(pixels), grid, palette, white)
-
-
-def _check_upright(orientation: int) -> None:
-    if orientation not in (0, 1):
-        raise RampError(
-            "carries a tag that some programs turn it by and others ignore, so image and mask may not agree. "
-            "Save it again upright, without the orientation tag."
-        )
-
-
-def _as_slice(pixels: Any) -> Any:
-    if pixels.dtype == bool:
-        pixels = pixels.astype(np.uint8)
-    if pixels.ndim == 3 and pixels.shape[-1] == 2:
-        pixels = pixels[..., [0, 0, 0, 1]]
-    if pixels.ndim == 3 and pixels.shape[-1] > 4:
-        raise RampError(f"holds {pixels.shape[-1]} values per pixel. Save each channel as a file of its own.")
-    return pixels[None]

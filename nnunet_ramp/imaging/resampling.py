@@ -1,0 +1,56 @@
+"""Voxels moved from one grid onto another in the same space."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import NDArray
+
+from nnunet_ramp.imaging.grid import Grid, affine_from
+
+_SAMPLES = 16
+
+
+def resample(voxels: NDArray[Any], grid: Grid, onto: Grid, *, labels: bool = False) -> NDArray[Any]:
+    """The voxels of `grid` on `onto`, in their own data type.
+
+    Intensities are interpolated linearly, and what lies outside `grid` gets the lowest of them. `labels` are taken
+    from the nearest voxel, and are 0 outside.
+    """
+    # In array indices any affine will do, a sheared one too. ITK counts the axes the other way round.
+    to_source = np.linalg.solve(grid.affine, onto.affine)
+    transform = sitk.AffineTransform(to_source[2::-1, 2::-1].ravel().tolist(), to_source[2::-1, 3].tolist())
+    source = sitk.GetImageFromArray(voxels.astype(np.uint8) if voxels.dtype == bool else voxels)
+    result = sitk.Resample(
+        source,
+        size=[int(length) for length in onto.shape[::-1]],
+        transform=transform,
+        interpolator=sitk.sitkNearestNeighbor if labels else sitk.sitkLinear,
+        defaultPixelValue=0.0 if labels else float(voxels.min()),
+        outputPixelType=source.GetPixelID() if labels else sitk.sitkFloat32,
+    )
+    values = sitk.GetArrayFromImage(result)
+    if not labels and voxels.dtype.kind != "f":
+        np.rint(values, out=values)
+    return values.astype(voxels.dtype, copy=False)
+
+
+def rectangular(grid: Grid) -> Grid:
+    """A grid with perpendicular axes that covers a sheared one. It keeps the plane of the two finest axes."""
+    order = 2 - np.argsort(grid.spacing[::-1].round(4), kind="stable")
+    directions, lengths = np.linalg.qr(grid.affine[:3, order])
+    steps = (directions * lengths.diagonal())[:, np.argsort(order)]
+    corners = np.array(list(product(*((0, length - 1) for length in grid.shape))))
+    indices = np.linalg.solve(steps, grid.affine[:3, :3] @ corners.T)
+    low, high = np.floor(indices.min(axis=1) + 0.01), np.ceil(indices.max(axis=1) - 0.01)
+    shape = tuple(int(length) for length in high - low + 1)
+    return Grid(shape, affine_from(steps.T, grid.origin + steps @ low), located=True)
+
+
+def share_covered(grid: Grid, by: Grid) -> float:
+    """About how much of `grid` lies within `by`."""
+    axes = [(np.arange(_SAMPLES) + 0.5) * length / _SAMPLES - 0.5 if length > 1 else [0] for length in grid.shape]
+    points = np.stack(np.meshgrid(*axes, [1]), axis=-1).reshape(-1, 4)
+    indices = points @ np.linalg.solve(by.affine, grid.affine)[:3].T
+    return float(((indices >= -0.5) & (indices <= np.array(by.shape) - 0.5)).all(axis=1).mean())
