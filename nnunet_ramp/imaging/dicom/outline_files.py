@@ -1,15 +1,16 @@
 """What structure sets and segmentations share: how they belong to a series, and how we mark those that we write."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
+from pydicom.charset import default_encoding
 from pydicom.dataset import FileMetaDataset
 from scipy import ndimage
 
@@ -49,8 +50,10 @@ class Outlined:
 
     def planes(self) -> Iterator[tuple[int, NDArray[np.bool_]]]:
         """Each slice that holds the structure: its index, and its mask within the rows and columns of `box`."""
+        # Much faster than `np.isin` for a region of many values. Larger labels fall on the last entry.
+        belongs = np.isin(np.arange(max(self.values, default=0) + 2), self.values)
         for index, plane in enumerate(self.labels[self.box], self.box[0].start):
-            mask = np.isin(plane, self.values, kind="sort")
+            mask = belongs.take(plane, mode="clip")
             if mask.any():
                 yield index, mask
 
@@ -142,8 +145,18 @@ def model_name(model: str) -> str:
     return (model or MAKER).replace("\\", "/")[:LONGEST_TEXT]
 
 
-def save(content: Dataset, output: Path, syntax: str) -> None:
+def save(content: Dataset, output: Path, syntax: uid.UID) -> None:
     content.file_meta = FileMetaDataset()
     content.file_meta.TransferSyntaxUID = syntax
+    _declare_encoding(content, syntax)
     with replacing(Path(output)) as scratch:
         content.save_as(scratch, enforce_file_format=True)
+
+
+def _declare_encoding(content: Dataset, syntax: uid.UID) -> None:
+    """pydicom then writes ready-made bytes as they are, and does not inspect each item again at every level."""
+    content.set_original_encoding(syntax.is_implicit_VR, True, default_encoding)
+    for element in content.elements():
+        if element.VR == "SQ":
+            for nested in cast(Sequence[Dataset], element.value):
+                _declare_encoding(nested, syntax)

@@ -184,11 +184,10 @@ def _contour(points: Points, image: Dataset) -> Dataset:
     contour = item(
         ContourImageSequence=[image], ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(points)
     )
-    # Ready-made text spares pydicom an object per coordinate. It writes that as it is if the encoding is the file's.
+    # Ready-made text spares pydicom an object per coordinate.
     text = "\\".join(map(str, points.round(5).ravel().tolist())).encode()
     text += b" " * (len(text) % 2)
     contour[_CONTOUR_DATA] = RawDataElement(_CONTOUR_DATA, "DS", len(text), text, 0, True, True)
-    contour.set_original_encoding(True, True, "iso8859")
     return contour
 
 
