@@ -45,6 +45,11 @@ def border_share(voxels: NDArray[Any]) -> float:
     return float(np.concatenate([voxels[0, 0], voxels[0, -1], voxels[0, :, 0], voxels[0, :, -1]]).astype(bool).mean())
 
 
+def is_grey(raster: Raster) -> bool:
+    colours = raster.voxels if raster.palette is None else raster.palette[np.unique(raster.voxels)][None, None]
+    return colours.ndim == 3 or not np.ptp(colours[..., :3], axis=-1).any()
+
+
 def binary_mask(raster: Raster) -> Raster:
     """The mask of one structure. A soft edge is cut at half its height; a label map is an error."""
     voxels = _brightness(raster)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, ImageOps
 
 from tests.support.scan_files import (
     FLAT_HEART,
@@ -28,9 +28,11 @@ MAP = 'images = "{case}.png"\nlabels = "m/{case}.*"\nmap = '
 WHITE = FLAT_HEART * 255
 
 
-def paletted(indices, colours):
+def paletted(indices, colours, transparent=None):
     picture = Image.fromarray(indices).convert("P")
     picture.putpalette([value for colour in colours for value in colour])
+    if transparent is not None:
+        picture.info["transparency"] = transparent
     return picture
 
 
@@ -62,6 +64,12 @@ def on_layer(colour):
         ("1.tif", FLAT_HEART * np.float32(0.9882)),
         ("1.png", paletted(1 - FLAT_HEART, [(255, 255, 255), (0, 0, 0)])),
         ("1.png", paletted(FLAT_HEART, [(0, 0, 0), (128, 0, 0)])),
+        ("1.png", paletted(FLAT_HEART, [(255, 255, 255), (200, 0, 0)])),
+        ("1.png", paletted(1 - FLAT_HEART, [(0, 0, 200), (255, 255, 255)])),
+        ("1.png", paletted(FLAT_HEART, [(255, 255, 255), (200, 0, 0)]).convert("RGB")),
+        ("1.png", paletted(FLAT_HEART, [(255, 255, 255), (0, 0, 0)], transparent=0)),
+        ("1.gif", paletted(1 - FLAT_HEART, [(0, 128, 0), (255, 0, 255)], transparent=1)),
+        ("1.tif", np.where(np.indices(GREY.shape)[1] > 20, np.nan, FLAT_HEART).astype(np.float32)),
         ("1.nii.gz", sitk.GetImageFromArray(FLAT_HEART)),
     ],
 )
@@ -205,12 +213,71 @@ def test_a_2d_nifti_becomes_a_picture_with_its_spacing_and_a_flipped_mask_is_pla
     same(labels(result), FLAT_HEART)
 
 
-def test_a_picture_that_viewers_turn_differently_is_refused():
+def tagged(orientation):
     tags = Image.Exif()
-    tags[274] = 3
-    save("i/1.jpg", GREY, exif=tags)
-    save("m/1.png", WHITE)
+    tags[274] = orientation
+    return {"exif": tags}
+
+
+def displayed(pixels, orientation):
+    return np.asarray(ImageOps.exif_transpose(Image.open(save("shown.png", pixels, **tagged(orientation)))))
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_picture_and_a_mask_with_one_orientation_tag_are_read_as_displayed(orientation):
+    save("i/1.png", GREY, **tagged(orientation))
+    tifffile.imwrite(save("m/1.tif", WHITE), WHITE, extratags=[(274, "H", 1, orientation)])
+    result = converted(IMAGES)
+    same(pixels(result), displayed(GREY, orientation))
+    same(labels(result), displayed(FLAT_HEART, orientation))
+
+
+@pytest.mark.parametrize("drawn_as_displayed", [True, False])
+def test_the_shape_of_a_mask_tells_which_way_its_photograph_lay(drawn_as_displayed):
+    save("i/1.jpg", GREY, **tagged(6))
+    save("m/1.png", displayed(WHITE, 6) if drawn_as_displayed else WHITE)
+    same(labels(converted(IMAGES)), displayed(FLAT_HEART, 6))
+
+
+@pytest.mark.parametrize(("orientation", "columns"), [(3, 24), (6, 20)])
+def test_a_mask_that_fits_its_photograph_either_way_is_refused(orientation, columns):
+    save("i/1.jpg", GREY[:, :columns], **tagged(orientation))
+    save("m/1.png", WHITE[:, :columns])
     assert "orientation tag" in refusal(IMAGES)
+
+
+def test_a_tile_inside_its_structure_is_told_from_a_dark_outline_on_white():
+    masks = {"1": FLAT_HEART, "2": 1 - FLAT_LUNG, "3": np.ones_like(FLAT_HEART)}
+    for case, mask in masks.items():
+        save(f"{case}.png", GREY + int(case))
+        save(f"m/{case}.png", 255 * mask)
+    result = converted(MASKS)
+    for case, mask in masks.items():
+        same(labels(result, f"a_{case}"), mask)
+
+
+@pytest.mark.parametrize("other", [WHITE, np.full_like(WHITE, 255)], ids=["never outgrown", "never on black"])
+def test_a_dark_outline_on_white_is_refused_among_other_masks_too(other):
+    for case, mask in enumerate((255 - WHITE, other)):
+        save(f"{case}.png", GREY + case)
+        save(f"m/{case}.png", mask)
+    assert "dark outline on white" in refusal(MASKS)
+
+
+@pytest.mark.parametrize("transparent", [None, 0])
+def test_a_blank_tile_among_masks_on_white_is_empty(transparent):
+    for case, mask in enumerate((FLAT_HEART, 0 * FLAT_HEART, 0 * FLAT_HEART + 1)):
+        save(f"{case}.png", GREY + case)
+        save(f"m/{case}.png", paletted(mask, [(255, 255, 255), (200, 0, 0)], transparent))
+    result = converted(MASKS + '\nempty = "absent"')
+    assert [labels(result, case).sum() for case in result.table.cases] == [FLAT_HEART.sum(), 0, GREY.size]
+
+
+def test_a_blank_white_picture_among_masks_on_white_is_not_taken_for_the_structure():
+    for case, mask in enumerate((FLAT_HEART, 0 * FLAT_HEART)):
+        save(f"{case}.png", GREY + case)
+        save(f"m/{case}.png", paletted(mask, [(255, 255, 255), (200, 0, 0)]).convert("RGB"))
+    assert "dark outline on white" in refusal(MASKS)
 
 
 @pytest.mark.parametrize("body", [MASKS, MAP + "{ heart = 1 }"])

@@ -9,11 +9,11 @@ from nnunet_ramp.imaging.formats.readers import Segments, open_segments, read_ra
 from nnunet_ramp.imaging.grid import Header, Raster
 from nnunet_ramp.imaging.image_files import Image, ImageFiles
 from nnunet_ramp.imaging.mask_placement import Patch, place, union
-from nnunet_ramp.imaging.mask_values import Key, LabelMap, binary_mask, border_share
+from nnunet_ramp.imaging.mask_values import Key, LabelMap, binary_mask, border_share, is_grey
 
 
 class MaskEdge(NamedTuple):
-    """What a picture's mask marks of its edge. That tells bright on black from dark on white."""
+    """What a mask in black and white marks of its edge. That tells bright on black from dark on white."""
 
     file: str
     share: float
@@ -80,8 +80,8 @@ class CaseOutlines:
         with blaming(file):
             segments = open_segments(ImageFiles.of(file).path)
             if segments is None:
-                mask = binary_mask(read_raster(file))
-                if mask.grid.is_2d and not mask.grid.located and mask.voxels.any():
+                mask = binary_mask(picture := read_raster(file))
+                if mask.grid.is_2d and not mask.grid.located and mask.voxels.any() and is_grey(picture):
                     self.edges.append(MaskEdge(str(file), border_share(mask.voxels), bool(mask.voxels.all())))
                 return self._place(mask)
             if len(segments.names) > 1:

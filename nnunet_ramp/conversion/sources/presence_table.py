@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from nnunet_ramp.annotation.table import SliceRange
-from nnunet_ramp.conversion.sources.spreadsheets import Rows, candidate_tables
+from nnunet_ramp.conversion.sources.spreadsheets import UNCALCULATED, Rows, candidate_tables
 from nnunet_ramp.errors import Faults, RampError, some_of
 from nnunet_ramp.imaging.grid import Header
 from nnunet_ramp.imaging.names import ENDING, file_name, plain
@@ -50,6 +50,8 @@ def read_presence(
     index = _CaseIndex(cases)
     others = [column for column in range(len(headings)) if column not in (*columns.values(), source_column)]
     case_column = _case_column(path, headings, others, list(body.values()), index)
+    if UNCALCULATED in rows[start]:
+        raise RampError(f"{path} has a heading that is a formula with no stored result. Type it in.")
     unused = [rows[start][column] for column in others if column != case_column and headings[column]]
     without_column = {plain(name): name for name in structures if name not in columns}
     for heading in unused:
@@ -63,7 +65,9 @@ def read_presence(
     for number, row in body.items():
         text = row[case_column]
         matches = index.find(text, "" if source_column is None else row[source_column])
-        if not matches:
+        if any(row[column] == UNCALCULATED for column in range(len(headings)) if rows[start][column] not in unused):
+            faults.append(f"{path} has formulas with no stored result. Open it in a spreadsheet program, and save it.")
+        elif not matches:
             strangers[number] = f"'{text[:60]}' (row {number})"
         elif len(matches) > 1:
             faults.append(f"{path}, row {number}: '{text}' may be {' or '.join(matches)}. Write the whole name.")

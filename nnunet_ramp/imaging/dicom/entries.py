@@ -30,7 +30,7 @@ class SeriesTags(NamedTuple):
     """Whether it is a PET that says that it lacks attenuation correction."""
 
 
-class Plane(NamedTuple):
+class SliceTags(NamedTuple):
     """A slice, or a picture."""
 
     position: tuple[float, ...] | None
@@ -68,7 +68,7 @@ class Entry(NamedTuple):
     fault: str = ""
     instance: str = ""
     tags: SeriesTags | None = None
-    planes: tuple[Plane, ...] = ()
+    planes: tuple[SliceTags, ...] = ()
     outlines: OutlineSet | None = None
 
 
@@ -118,7 +118,7 @@ def _read(path: Path, shared: dict[Any, Any]) -> Entry:
     return Entry(path, modality, fault, instance, shared.setdefault(tags, tags), planes)
 
 
-def _plane(content: Any, index: int, shared: dict[Any, Any]) -> Plane:
+def _plane(content: Any, index: int, shared: dict[Any, Any]) -> SliceTags:
     position = _values(frame_value(content, index, "PlanePositionSequence", "ImagePositionPatient"))
     cosines = _values(frame_value(content, index, "PlaneOrientationSequence", "ImageOrientationPatient"))
     time = frame_value(content, index, "MREchoSequence", "EffectiveEchoTime") or content.get("EchoTime")
@@ -127,7 +127,7 @@ def _plane(content: Any, index: int, shared: dict[Any, Any]) -> Plane:
     direction = tuple(round(float(cosine), 1) for cosine in cosines)
     echo = tuple(float(value) for value in (time or 0, *_values(content.get("EchoNumbers"))))
     image_type = tuple(str(word).strip().upper() for word in words)
-    return Plane(
+    return SliceTags(
         tuple(round(float(value), 2) for value in position) if position and cosines else None,
         shared.setdefault(direction, direction),
         shared.setdefault(echo, echo),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.imaging.dicom.entries import Entry, OutlineSet, Plane, SeriesTags, read_entries
+from nnunet_ramp.imaging.dicom.entries import Entry, OutlineSet, SeriesTags, SliceTags, read_entries
 from nnunet_ramp.imaging.image_files import ImageFiles
 from nnunet_ramp.imaging.names import is_clutter
 from nnunet_ramp.parallel import map_cases
@@ -124,7 +124,7 @@ def _series(folder: Path, identity: tuple[str, ...], entries: Sequence[Entry]) -
     several_ways = max(directions.values(), default=0) <= len(proper) / 2
     is_localiser = several_ways or bool(_LOCALISER.search(tags.description))
     fields = () if is_localiser else _telling_fields(plane for _, _, plane in proper)
-    parts: dict[tuple[object, ...], list[tuple[Entry, int, Plane]]] = {}
+    parts: dict[tuple[object, ...], list[tuple[Entry, int, SliceTags]]] = {}
     for own in proper if fields else planes:
         parts.setdefault(tuple(getattr(own[2], field) for field in fields), []).append(own)
     echoes = sorted({plane.echo for _, _, plane in proper}) if "echo" in fields else []
@@ -150,14 +150,14 @@ def _series(folder: Path, identity: tuple[str, ...], entries: Sequence[Entry]) -
         )
 
 
-def _telling_fields(planes: Iterable[Plane]) -> tuple[str, ...]:
+def _telling_fields(planes: Iterable[SliceTags]) -> tuple[str, ...]:
     """What differs between images at one position. Elsewhere these may vary from slice to slice, and mean nothing."""
-    first: dict[object, Plane] = {}
+    first: dict[object, SliceTags] = {}
     pairs = [(first.setdefault(plane.position, plane), plane) for plane in planes]
     fields = ("acquisition", "echo", "image_type")
     return tuple(field for field in fields if any(getattr(one, field) != getattr(other, field) for one, other in pairs))
 
 
-def _order(plane: Plane) -> tuple[object, ...]:
+def _order(plane: SliceTags) -> tuple[object, ...]:
     """Echo by echo, with the magnitude before the phase."""
     return plane.echo, plane.acquisition or 0, not {"M", "MAGNITUDE"} & set(plane.image_type), plane.image_type

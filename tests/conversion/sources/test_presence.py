@@ -1,6 +1,7 @@
 import csv
 import re
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,48 @@ def test_a_cell_is_read_as_written_or_refused_by_name(cell):
         else:
             with pytest.raises(RampError, match=r"t\.csv"):
                 read(f"{folder}/t.csv")
+
+
+def workbook(*rows, merged=()):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
+    book.save("t.xlsx")
+    return "t.xlsx"
+
+
+def test_a_merged_cell_counts_for_all_that_it_covers():
+    rows = [["Study"], ["case", "heart", "left_lung"], ["007", "no"], ["12", "yes", "1..4"], ["Zoë"]]
+    assert read(workbook(*rows, merged=["A1:C1", "B3:C3", "B4:B5"])) == {
+        "a_007": {"heart": False, "left_lung": False},
+        "a_12": {"heart": True, "left_lung": range(4)},
+        "a_Zoe": {"heart": True, "left_lung": None},
+    }
+
+
+@pytest.mark.parametrize(
+    ("stored", "calculated", "expected"),
+    [
+        ("><f>X1</f><v/>", False, RampError),
+        ("><f>X1</f><v>0</v>", False, RampError),
+        ("><f>X1</f><v>0</v>", True, False),
+        (' t="str"><f>X1</f><v>yes</v>', True, True),
+        (' t="str"><f>X1</f><v></v>', True, None),
+    ],
+)
+def test_a_formula_counts_only_if_its_result_is_stored(stored, calculated, expected):
+    path = workbook(["case", "heart", "sum"], ["12", "=X1", "=X2"])
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile("saved.xlsx", "w") as saved:
+        for name in source.namelist():
+            text = re.sub(r'(<c r="B2").*?(</c>)', rf"\1{stored}\2", source.read(name).decode())
+            saved.writestr(name, text.replace('fullCalcOnLoad="1"', "") if calculated else text)
+    if expected is RampError:
+        with pytest.raises(RampError, match="formulas with no stored result"):
+            read("saved.xlsx")
+    else:
+        assert read("saved.xlsx") == {"a_12": {"heart": expected}}
 
 
 def test_a_workbook_is_read_from_the_sheet_that_holds_the_table():
