@@ -21,7 +21,7 @@ def planned_runs(options: argparse.Namespace) -> list[Run]:
         for seed in options.seeds or range(scenario.seeds):
             methods = options.methods or scenario.methods + (scenario.further_methods if seed == 0 else ())
             folders = options.data.resolve(), options.work.resolve()
-            runs += [Run(name, seed, method, *folders, options.full_size, options.bfloat16) for method in methods]
+            runs += [Run(name, seed, method, *folders, options.full_size) for method in methods]
     return runs
 
 
@@ -50,7 +50,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--scores", type=Path, help="the file of finished runs; scores.jsonl in --work by default")
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side, each on one core")
     parser.add_argument("--full-size", action="store_true", help="for a GPU: nothing reduced, 1,000 epochs")
-    parser.add_argument("--bfloat16", action="store_true", help="mixed precision, for a CPU that has it")
     options = parser.parse_args()
     if options.data is None:
         parser.error("name the data folder with --data or NNUNET_RAMP_DATA")

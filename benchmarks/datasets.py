@@ -19,7 +19,7 @@ from nnunet_ramp.storage.folders import Dataset
 
 
 class _QuickFingerprint(DatasetFingerprintExtractor):
-    """Draws fewer than nnU-Net's 100 million intensities. Only CT normalisation uses them, and no scenario is CT."""
+    """Draws fewer than nnU-Net's 100 million intensities. A million settle the CT window just as well."""
 
     def run(self, overwrite_existing: bool = False) -> dict:
         self.num_foreground_voxels_for_intensitystats = 1e6
@@ -53,7 +53,7 @@ def write_sources(scenario: Scenario, scans: Sequence[Scan], data: Path, folder:
     shutil.rmtree(folder, ignore_errors=True)
     is_xray = scenario.structures == CHEST
     ending = ".png" if is_xray else ".nii.gz"
-    lines = ['name = "Benchmark"', f'channels = ["{"XR" if is_xray else "MR"}"]']
+    lines = ['name = "Benchmark"', f'channels = ["{scenario.channel}"]']
     lines.append(f"structures = {json.dumps(scenario.structures)}")
     lines += [f"size = [{scenario.reduced}, {scenario.reduced}]"] if is_xray and scenario.reduced else []
     lines += ['presence = "presence.csv"'] if scenario.weak_labels else []

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
 
 from benchmarks import datasets
-from benchmarks.mixed_precision import use_bfloat16
 from benchmarks.scenarios import SCENARIOS, Scenario
 from nnunet_ramp import trainers
 from nnunet_ramp.evaluation.evaluate import evaluate
+from nnunet_ramp.networks.cpu_layout import cpu_has_bfloat16
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
@@ -24,7 +25,7 @@ from nnunet_ramp.storage.folders import ROOTS, Dataset
 from nnunet_ramp.training.configure import configure
 
 _PARTIAL, _EVERY_LABEL, SCORED = 1, 2, {"test": 3, "tuning": 4}
-_BASELINES = {"stock": "nnUNetTrainerBenchmarkStock", "oracle": "nnUNetTrainerBenchmarkOracle"}
+_BASELINES = {"stock": "nnUNetTrainerBenchmarkPartial", "oracle": "nnUNetTrainerBenchmarkOracle"}
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,11 @@ class Run:
     method: str
     """A baseline or a trainer's short name, then any settings: `RAMP vicinal=off`.
 
-    The word `wide` keeps the planned network, and `every-label` trains on the oracle's labels.
+    The word `wide` keeps the planned network. `ceiling` is the default recipe, whole, on the oracle's labels.
     """
     data: Path
     work: Path
     full_size: bool = False
-    bfloat16: bool = False
 
     @property
     def scenario(self) -> Scenario:
@@ -53,7 +53,7 @@ class Run:
     @property
     def trainer(self) -> str:
         name = self.method.split()[0]
-        return _BASELINES.get(name, "nnUNetTrainerRAMP" + ("" if name == "RAMP" else f"_{name}"))
+        return _BASELINES.get(name, "nnUNetTrainerRAMP" + ("" if name in ("RAMP", "ceiling") else f"_{name}"))
 
     @property
     def narrow(self) -> bool:
@@ -61,13 +61,16 @@ class Run:
 
     @property
     def dataset_id(self) -> int:
-        return _EVERY_LABEL if {"oracle", "every-label"} & set(self.method.split()) else _PARTIAL
+        return _EVERY_LABEL if self.method.split()[0] in ("oracle", "ceiling") else _PARTIAL
 
     @property
     def settings(self) -> list[str]:
         length = (1000, 250, 50) if self.full_size else (10, 100, 1)
         values = dict(zip(("epochs", "steps_per_epoch", "validation_steps"), map(str, length), strict=True))
         values |= dict(word.split("=") for word in self.method.split() if "=" in word)
+        if self.method.startswith("ceiling"):
+            # The default drops these where no label is missing, which would lower the bar.
+            values = dict.fromkeys(("prior", "rotation_limit", "distortion"), "on") | values
         return [f"{key}={value}" for key, value in (values | {"seed": str(self.seed)}).items()]
 
     @property
@@ -75,6 +78,7 @@ class Run:
         """Named after all that is trained, so that a changed default is never served an older result."""
         recipe = getattr(trainers, self.trainer).recipe if hasattr(trainers, self.trainer) else Recipe()
         described = overridden(recipe, parse_settings(self.settings)).model_dump(exclude_none=True)
+        described.pop("bfloat16", None)
         digest = hashlib.sha256(json.dumps([described, self.narrow], sort_keys=True).encode())
         return f"run_{digest.hexdigest()[:10]}"
 
@@ -93,12 +97,10 @@ class Run:
             self._prepare(split)
         if device.type == "cpu":
             os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
-        if self.bfloat16:
-            use_bfloat16()
         model = Dataset.find(self.dataset_id).model_folder(self.trainer, "nnUNetPlans", self.configuration)
-        if not (model / "fold_all" / "checkpoint_final.pth").is_file():
-            self._train(device)
-        return self._score(model, split, device)
+        if not (timed := model / "seconds.json").is_file():
+            timed.write_text(json.dumps(self._train(device)))
+        return self._score(model, split, device) | {"seconds": json.loads(timed.read_text())}
 
     def _prepare(self, split: str) -> None:
         scenario, sources, dataset_id = self.scenario, self.folder / "sources", self.dataset_id
@@ -113,13 +115,20 @@ class Run:
         if not any(Dataset.find(dataset_id).results.glob(f"*__{self.configuration}/*/*.pth")):
             configure(dataset_id, self.configuration, scenario.configuration, self.narrow, self.settings)
 
-    def _train(self, device: torch.device) -> None:
-        """`nnUNetv2_train ... all --c`, less its large plot and its closing validation on the training cases."""
+    def _train(self, device: torch.device) -> float | None:
+        """`nnUNetv2_train ... all --c`, less its plots and its closing validation on the training cases.
+
+        Returns the seconds that it took with loading, on a CPU those of its one core, unless it was resumed.
+        """
         trainer = get_trainer_from_args(str(self.dataset_id), self.configuration, "all", self.trainer, device=device)
         trainer.logger.plot_progress_png = lambda folder: None
+        trainer.draws = False
         maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
         torch.backends.cudnn.benchmark = True
+        clock, resumed = time.process_time if device.type == "cpu" else time.perf_counter, trainer.current_epoch > 0
+        start = clock()
         trainer.run_training()
+        return None if resumed else round(clock() - start, 1)
 
     def _score(self, model: Path, split: str, device: torch.device) -> dict[str, Any]:
         scored = Dataset.find(SCORED[split])
@@ -138,5 +147,5 @@ class Run:
             "metrics": {name: getattr(result.overall, name).mean for name in ("dice", "iou", "hd95", "asd")},
             "structures": {name: getattr(group, metric).mean for name, group in result.structures.items()},
             "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
-            "bfloat16": self.bfloat16,
+            "bfloat16": device.type == "cpu" and cpu_has_bfloat16(),
         }

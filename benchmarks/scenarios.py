@@ -1,5 +1,6 @@
 """Which cases each scenario trains on, with which labels, and which methods it compares."""
 
+import csv
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,8 @@ from typing import Any
 
 CHEST = ("left_lung", "right_lung", "heart")
 HEART = ("right_ventricle", "myocardium", "left_ventricle")
-MAIN_METHODS = ("stock", "oracle", "Marginal", "RAMP")
+NECK = ("brainstem", "spinal_cord", "right_parotid", "left_parotid", "oesophagus", "larynx", "mandible")
+MAIN_METHODS = ("RAMP", "ceiling", "oracle", "Marginal", "stock")
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,13 @@ class Scenario:
     """How many further patients have no labels."""
     shuffled: bool = True
     weak_labels: bool = False
+    channel: str = "MR"
 
     def training_scans(self, data: Path, seed: int) -> list[Scan]:
         scans = []
         patients: dict[str, list[str]] = {}
         for structure, (collection, count) in zip(self.structures, self.labelled, strict=True):
-            listed = self.listed(data, collection, "train")
+            listed = self.complete(data, collection)
             if collection not in patients:
                 patients[collection] = list(dict.fromkeys(scan.patient for scan in listed))
                 if self.shuffled:
@@ -64,15 +67,39 @@ class Scenario:
         unused = [[scan for scan in self.listed(data, name, "train") if scan.name not in used] for name in collections]
         return [scan for scans in unused for scan in scans[: 40 // len(collections)]]
 
+    def complete(self, data: Path, collection: str) -> list[Scan]:
+        """The training cases that can supply any structure."""
+        return self.listed(data, collection, "train")
+
     def listed(self, data: Path, collection: str, split: str) -> list[Scan]:
         # The two hospitals besides JSRT have no heart masks.
         available = self.structures[:2] if collection in ("montgomery", "shenzhen") else self.structures
         return [Scan(collection, name, available) for name in (data / collection / f"{split}.txt").read_text().split()]
 
 
+@dataclass(frozen=True)
+class NeckScenario(Scenario):
+    """The clinics drew only some organs in most cases. Without `labelled` counts, all cases are as they left them."""
+
+    def training_scans(self, data: Path, seed: int) -> list[Scan]:
+        return super().training_scans(data, seed) if self.labelled[0][1] else self.listed(data, "neck", "train")
+
+    def complete(self, data: Path, collection: str) -> list[Scan]:
+        return [scan for scan in self.listed(data, collection, "train") if scan.annotated == NECK]
+
+    def listed(self, data: Path, collection: str, split: str) -> list[Scan]:
+        with (data / collection / "annotated.csv").open() as file:
+            drawn = {row["case"]: tuple(name for name in NECK if row[name] == "1") for row in csv.DictReader(file)}
+        return [replace(scan, annotated=drawn[scan.name]) for scan in super().listed(data, collection, split)]
+
+
+def _neck(count: int, **options: Any) -> Scenario:
+    return NeckScenario(NECK, [("neck", count)] * len(NECK), "3d_fullres", reduced=5, channel="CT", **options)
+
+
 def _chest(*counts: int, **options: Any) -> Scenario:
     labelled = [("jsrt", count) for count in counts]
-    return replace(Scenario(CHEST, labelled, metric="iou", further_methods=("Vicinal",), reduced=128), **options)
+    return replace(Scenario(CHEST, labelled, metric="iou", further_methods=("Vicinal",), reduced=128, channel="XR"), **options)
 
 
 def _trial(*counts: int, **options: Any) -> Scenario:
@@ -105,6 +132,8 @@ SCENARIOS: Mapping[str, Scenario] = {
         unlabelled=72,
         shuffled=False,  # Semi-supervised work on the atrium takes the first cases as the labelled ones.
     ),
+    "neck-3": _neck(3, seeds=2, methods=("RAMP", "ceiling")),
+    "neck": _neck(0, methods=("RAMP", "stock")),
 }
-WITHOUT_TUNING = ("chest-50", "hippocampus", "atrium")
+WITHOUT_TUNING = ("chest-50", "hippocampus", "atrium", "neck")
 """These only check that a choice carries over, on their test cases."""
