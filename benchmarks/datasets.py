@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.scenarios import CHEST, Scan, Scenario
 from nnunet_ramp.conversion.convert import convert
-from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.storage.folders import Dataset, read_json
 
 
 class _QuickFingerprint(DatasetFingerprintExtractor):
@@ -34,6 +34,11 @@ def build_training_set(
         scans = [replace(scan, annotated=scenario.structures) for scan in scans]
     convert(write_sources(scenario, scans, data, folder), dataset_id, overwrite=True)
     plan(dataset_id, scenario.configuration)
+    if scenario.patch:
+        path = Dataset.find(dataset_id).preprocessed / "nnUNetPlans.json"
+        plans = read_json(path)
+        plans["configurations"][scenario.configuration]["patch_size"] = scenario.patch
+        path.write_text(json.dumps(plans))
 
 
 def plan(dataset_id: int, configuration: str) -> None:

@@ -17,7 +17,7 @@ from benchmarks import datasets
 from benchmarks.scenarios import SCENARIOS, Scenario
 from nnunet_ramp import trainers
 from nnunet_ramp.evaluation.evaluate import evaluate
-from nnunet_ramp.networks.cpu_layout import cpu_has_bfloat16
+from nnunet_ramp.networks.cpu_layout import cpu_has_bfloat16, laid_out_for_cpu
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
@@ -35,7 +35,7 @@ class Run:
     method: str
     """A baseline or a trainer's short name, then any settings: `RAMP vicinal=off`.
 
-    The word `wide` keeps the planned network. `ceiling` is the default recipe, whole, on the oracle's labels.
+    The word `wide` keeps the planned network. `ceiling` is the default trainer on the oracle's labels.
     """
     data: Path
     work: Path
@@ -68,9 +68,6 @@ class Run:
         length = (1000, 250, 50) if self.full_size else (10, 100, 1)
         values = dict(zip(("epochs", "steps_per_epoch", "validation_steps"), map(str, length), strict=True))
         values |= dict(word.split("=") for word in self.method.split() if "=" in word)
-        if self.method.startswith("ceiling"):
-            # The default drops these where no label is missing, which would lower the bar.
-            values = dict.fromkeys(("prior", "rotation_limit", "distortion"), "on") | values
         return [f"{key}={value}" for key, value in (values | {"seed": str(self.seed)}).items()]
 
     @property
@@ -136,6 +133,8 @@ class Run:
         output = self.work / f"{self.name}-{split}"
         predictor = nnUNetPredictor(device=device, allow_tqdm=False)
         predictor.initialize_from_trained_model_folder(str(model), ["all"])
+        if device.type == "cpu":
+            laid_out_for_cpu(predictor.network)
         output.mkdir(parents=True, exist_ok=True)
         images = [list(map(str, files.images)) for files in cases.values()]
         predictor.predict_from_files_sequential(images, [str(output / case) for case in cases])

@@ -43,6 +43,8 @@ class Scenario:
     shuffled: bool = True
     weak_labels: bool = False
     channel: str = "MR"
+    patch: tuple[int, ...] | None = None
+    """In place of the planned one."""
 
     def training_scans(self, data: Path, seed: int) -> list[Scan]:
         scans = []
@@ -99,7 +101,9 @@ def _neck(count: int, **options: Any) -> Scenario:
 
 def _chest(*counts: int, **options: Any) -> Scenario:
     labelled = [("jsrt", count) for count in counts]
-    return replace(Scenario(CHEST, labelled, metric="iou", further_methods=("Vicinal",), reduced=128, channel="XR"), **options)
+    return replace(
+        Scenario(CHEST, labelled, metric="iou", further_methods=("Vicinal",), reduced=128, channel="XR"), **options
+    )
 
 
 def _trial(*counts: int, **options: Any) -> Scenario:
@@ -133,6 +137,7 @@ SCENARIOS: Mapping[str, Scenario] = {
         shuffled=False,  # Semi-supervised work on the atrium takes the first cases as the labelled ones.
     ),
     "neck-3": _neck(3, seeds=2, methods=("RAMP", "ceiling")),
+    "neck-3-patches": _neck(3, methods=(), patch=(32, 48, 40)),
     "neck": _neck(0, methods=("RAMP", "stock")),
 }
 WITHOUT_TUNING = ("chest-50", "hippocampus", "atrium", "neck")

@@ -52,7 +52,9 @@ class nnUNetTrainerRAMP_ContourNoise(RampTrainer):
 
 
 class nnUNetTrainerRAMP_Full(RampTrainer):
-    """The default, with the discriminator and contour noise as well."""
+    """The default with every ingredient of both papers: vicinal examples, weak labels, discriminator, contour noise."""
 
-    recipe = overridden(DEFAULT, {"adversarial": True, "teacher": {"consistency": {"contour": True}}})
+    recipe = overridden(
+        DEFAULT, {"vicinal": True, "adversarial": True, "teacher": {"consistency": {"contour": {"supervised": True}}}}
+    )
     adapts = True

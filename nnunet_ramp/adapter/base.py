@@ -1,8 +1,6 @@
 """The nnU-Net trainer behind all of ours. It only translates nnU-Net's hooks."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,33 +8,43 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
-from nnunetv2.utilities.ddp_allgather import AllGatherGrad
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 from torch import Tensor, distributed
 
-from nnunet_ramp.adapter import checkpoints, progress_plots
+from nnunet_ramp.adapter import checkpoints, progress_plots, training_log
+from nnunet_ramp.adapter.guards import guarding, without_traceback
 from nnunet_ramp.adapter.loaders import build_loaders, in_workers
 from nnunet_ramp.adapter.preflight import Run, check_previous_stage, plan_run
 from nnunet_ramp.adapter.validation import validate
 from nnunet_ramp.annotation.table import without_case_names
-from nnunet_ramp.errors import RampError
-from nnunet_ramp.functional.marginal import DeepMarginalLoss, overlap_counts
-from nnunet_ramp.ingredients.context import Hardware
+from nnunet_ramp.functional.marginal import DeepMarginalLoss
+from nnunet_ramp.functional.voxel_sums import overlap_counts
+from nnunet_ramp.ingredients.context import Hardware, over_ranks
+from nnunet_ramp.networks.cpu_layout import cpu_has_bfloat16
 from nnunet_ramp.networks.prior import start_at_prior
-from nnunet_ramp.recipe.overrides import flattened
-from nnunet_ramp.recipe.settings import Recipe
+from nnunet_ramp.recipe.settings import Recipe, Rescue
 from nnunet_ramp.training.data.batch import unpacked
+from nnunet_ramp.training.data.channel_scales import channel_scales
 from nnunet_ramp.training.kit import Kit
+from nnunet_ramp.training.optimiser import LinearSchedule, MuonWithAdamW
 from nnunet_ramp.training.step import Student, train_step
 
 _LOG_PREFIX = "ramp/"
 _MILESTONES = 20  # Checkpoints and sample pictures per run. At 1,000 epochs that is nnU-Net's own rhythm.
+_STOCK_VALUES: dict[str, Any] = {
+    "num_epochs": 1000,
+    "num_iterations_per_epoch": 250,
+    "num_val_iterations_per_epoch": 50,
+    "initial_lr": 1e-2,
+}
 
 
 class RampTrainer(nnUNetTrainer):
     recipe: ClassVar[Recipe]
     adapts: ClassVar[bool] = False
     """Whether it drops the ingredients that the dataset has no use for."""
+    draws = True
+    """Whether it leaves sample pictures and `progress_terms.png` in its fold."""
 
     def __init__(
         self,
@@ -46,56 +54,93 @@ class RampTrainer(nnUNetTrainer):
         dataset_json: dict[str, Any],
         device: torch.device = torch.device("cuda"),  # noqa: B008 - nnU-Net's signature
     ) -> None:
-        with _without_traceback():
+        with without_traceback():
             super().__init__(plans, configuration, fold, without_case_names(dataset_json), device)
             managers = self.plans_manager, self.configuration_manager
+            self._from_recipe = dict(_STOCK_VALUES)
             self._follow(plan_run(type(self).__name__, self.recipe, self.adapts, *managers, fold))
+            if self.run.refusal and not any(Path(self.output_folder).glob("checkpoint_*.pth")):
+                raise self.run.refusal
         self._progress = torch.zeros(())
         self._resumed = False
 
     def _follow(self, run: Run) -> None:
-        self.run = run
-        self.num_epochs = run.recipe.epochs
-        self.num_iterations_per_epoch = run.recipe.steps_per_epoch
-        self.num_val_iterations_per_epoch = run.recipe.validation_steps
-        self.save_every: int = min(self.save_every, max(1, self.num_epochs // _MILESTONES))
+        """Take the length and the rate from the recipe, but for those that a subclass or a mixin has set."""
+        self.run, recipe = run, run.recipe
+        wanted = {
+            "num_epochs": recipe.epochs,
+            "num_iterations_per_epoch": recipe.steps_per_epoch,
+            "num_val_iterations_per_epoch": recipe.validation_steps,
+            "initial_lr": recipe.muon.learning_rate if recipe.muon else _STOCK_VALUES["initial_lr"],
+        }
+        for name, value in wanted.items():
+            if getattr(self, name) == self._from_recipe[name]:
+                setattr(self, name, value)
+        self._from_recipe = wanted
 
     def initialize(self) -> None:
-        with _without_traceback():
+        recipe, configuration = self.run.recipe, self.configuration_manager
+        with without_traceback():
+            if self.run.refusal:
+                raise self.run.refusal
             check_previous_stage(self.run, self.folder_with_segs_from_previous_stage, self.fold)
-        if (seed := self.run.recipe.seed) is not None:
-            torch.manual_seed(seed)
-            np.random.seed([seed, self.local_rank])
+        self.save_every: int = min(self.save_every, max(1, self.num_epochs // _MILESTONES))
+        if recipe.seed is not None:
+            torch.manual_seed(recipe.seed)
+            np.random.seed([recipe.seed, self.local_rank])
         super().initialize()
-        if prior := self.run.recipe.prior:
-            start_at_prior(self._bare_network(), prior.foreground, self.run.scheme.has_regions)
+        if recipe.prior:
+            start_at_prior(self._bare_network(), recipe.prior.foreground, self.run.scheme.has_regions)
 
         def build(outputs: int) -> torch.nn.Module:
-            managers = self.plans_manager, self.configuration_manager
-            return self.build_network_architecture(*managers, self.num_input_channels, outputs, False)
+            channels = self.num_input_channels
+            return self.build_network_architecture(self.plans_manager, configuration, channels, outputs, False)
 
-        channels = len(self.configuration_manager.normalization_schemes)
-        structures = len(self.run.scheme.structures)
-        self.kit = Kit(self.run.recipe, self._bare_network(), build, structures, channels, self._hardware())
+        training = self.run.fold.training
+        files = self.dataset_class(self.preprocessed_dataset_folder, training)
+        scales = channel_scales(configuration, files, training, self.device)
+        steps, structures = self.num_epochs * self.num_iterations_per_epoch, len(self.run.scheme.structures)
+        self.kit = Kit(recipe, self._bare_network(), build, structures, scales, steps, self._hardware())
         self.logger.local_logger.my_fantastic_logging |= {_LOG_PREFIX + name: [] for name in self.kit.measured}
 
     def _hardware(self) -> Hardware:
-        # Static shapes: the U-Nets share one code object, so another batch size would slow the student's graph too.
         precision = torch.float16 if self.device.type == "cuda" else None
+        if self.device.type == "cpu" and self.run.recipe.bfloat16 and cpu_has_bfloat16():
+            precision = torch.bfloat16
+        # Static shapes: the U-Nets share one code object, so another batch size would slow the student's graph too.
         return (
             Hardware(self.device, precision, partial(torch.compile, dynamic=False))
             if self._do_i_compile()
             else Hardware(self.device, precision)
         )
 
+    def configure_optimizers(self) -> tuple[Any, Any]:
+        # nnU-Net has just built the network, and DDP has yet to fix its layout.
+        network, hardware = self._bare_network(), self._hardware()
+        hardware.placed(network)
+        if (muon := self.run.recipe.muon) is None:
+            return super().configure_optimizers()
+        optimizer = MuonWithAdamW(network, self.initial_lr, muon.weight_decay, hardware.matrix_precision)
+        return optimizer, LinearSchedule(
+            optimizer, muon, self.initial_lr, self.num_epochs, self.num_iterations_per_epoch
+        )
+
     def _bare_network(self) -> Any:
-        network = self.network.module if self.is_ddp else self.network
+        network = getattr(self.network, "module", self.network)
         return getattr(network, "_orig_mod", network)
 
     def _build_loss(self) -> Callable[..., Tensor]:
         weights = super()._build_loss().weight_factors if self.enable_deep_supervision else [1.0]
-        pool = (_sum_over_ranks if self.is_ddp else _sum_over_batch) if self.configuration_manager.batch_dice else None
-        return self._hardware().compile(DeepMarginalLoss([float(weight) for weight in weights], pool))
+        rescue = self.run.recipe.rescue or Rescue(weight=0)
+        loss = DeepMarginalLoss(
+            [float(weight) for weight in weights],
+            batch_dice=self.configuration_manager.batch_dice,
+            sums_regions=self.run.scheme.ignore is not None,
+            rescue_weight=rescue.weight,
+            rescue_below=rescue.below,
+            over_ranks=over_ranks,
+        )
+        return self._hardware().compile(loss)
 
     def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self) -> tuple[Any, ...]:
         *others, mirror_axes = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
@@ -112,6 +157,10 @@ class RampTrainer(nnUNetTrainer):
         workers, pin = get_allowed_n_proc_DA(), self.device.type == "cuda"
         return in_workers(training, workers, pin), in_workers(validation, workers and max(1, workers // 2), pin)
 
+    def run_training(self) -> None:
+        with without_traceback(), guarding(Path(self.output_folder), first_rank=self.local_rank == 0):
+            super().run_training()
+
     def on_train_start(self) -> None:
         if not self.was_initialized:
             self.initialize()
@@ -121,18 +170,18 @@ class RampTrainer(nnUNetTrainer):
         elif self.local_rank == 0 and (earlier := checkpoints.set_aside_earlier_run(folder, Path(self.log_file))):
             self.print_to_log_file(f"This fold had been trained before. That run was moved to {earlier}")
         super().on_train_start()
-        settings = [
-            f"{key}={'off' if value is None else value}" for key, value in flattened(self.run.recipe.model_dump())
-        ]
-        self.print_to_log_file("\n".join([*self.run.notes, f"Recipe: {' '.join(settings)}"]), add_timestamp=False)
+        introduction = training_log.introduction(self.run, self.num_epochs, self.num_iterations_per_epoch)
+        self.print_to_log_file(introduction, add_timestamp=False)
 
     def train_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         last_of_epoch = (self.kit.steps_done + 1) % self.num_iterations_per_epoch == 0
         drawn = last_of_epoch and (self.current_epoch + 1) % self.save_every == 0 and self.local_rank == 0
-        moment = self.kit.next_moment(self.local_rank, with_pictures=drawn)
+        moment = self.kit.next_moment(self.local_rank, with_pictures=drawn and self.draws)
+        if isinstance(self.lr_scheduler, LinearSchedule):
+            self.lr_scheduler.set_step(moment.number)
         self._progress.fill_(self.kit.progress)
         student = Student(self.network, self.loss, self.optimizer, self.grad_scaler)
-        train_step(student, self.kit, unpacked(batch, self.run.scheme, self.device), moment)
+        train_step(student, self.kit, unpacked(batch, self.device), moment)
         if moment.pictures:
             path = Path(self.output_folder) / "samples" / f"epoch_{self.current_epoch:04d}.png"
             progress_plots.draw_samples(moment.pictures, path)
@@ -143,7 +192,7 @@ class RampTrainer(nnUNetTrainer):
         missing = torch.full((), torch.nan, device=self.device)
         values = torch.stack([torch.stack([step.get(name, missing) for step in train_outputs]) for name in names])
         loss_went_wrong = not values[0].isfinite().all()
-        totals = self._summed_over_ranks(torch.stack([values.nansum(1), (~values.isnan()).sum(1)]))
+        totals = over_ranks(torch.stack([values.nansum(1), (~values.isnan()).sum(1)]))
         means = dict(zip(names, (totals[0] / totals[1]).tolist(), strict=True))
         self.logger.log("train_losses", np.nan if loss_went_wrong else means["loss"], self.current_epoch)
         for name in self.kit.measured:
@@ -153,14 +202,14 @@ class RampTrainer(nnUNetTrainer):
         )
 
     def validation_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        ready = unpacked(batch, self.run.scheme, self.device)
+        ready = unpacked(batch, self.device)
         with self.kit.hardware.autocast():
             outputs = self.network(ready.images)
         outputs = outputs if self.enable_deep_supervision else [outputs]
-        return {"loss": self.loss(outputs, ready.target), "counts": overlap_counts(outputs[0], ready.target)}
+        return {"loss": self.loss(outputs, [ready.target])[0], "counts": overlap_counts(outputs[0], ready.target)}
 
     def on_validation_epoch_end(self, val_outputs: list[dict[str, Tensor]]) -> None:
-        counts = self._summed_over_ranks(torch.stack([step["counts"] for step in val_outputs]).sum(0))
+        counts = over_ranks(torch.stack([step["counts"] for step in val_outputs]).sum(0))
         hits, false_alarms, misses = counts.cpu().double()
         dice = 2 * hits / (2 * hits + false_alarms + misses)
         mean = float(dice.nanmean())
@@ -168,21 +217,18 @@ class RampTrainer(nnUNetTrainer):
             # Nothing to score was in view. A NaN would stay in the moving average, and freeze checkpoint_best.
             mean = (self.logger.get_value("ema_fg_dice", None) or [0.0])[-1]
         losses = torch.stack([step["loss"] for step in val_outputs])
-        total, count = self._summed_over_ranks(torch.stack([losses.sum(), losses.new_tensor(len(losses))])).tolist()
+        total, count = over_ranks(torch.stack([losses.sum(), losses.new_tensor(len(losses))])).tolist()
         self.logger.log("mean_fg_dice", mean, self.current_epoch)
         self.logger.log("dice_per_class_or_region", dice.tolist(), self.current_epoch)
         self.logger.log("val_losses", total / count, self.current_epoch)
-
-    def _summed_over_ranks(self, values: Tensor) -> Tensor:
-        if self.is_ddp:
-            distributed.all_reduce(values)
-        return values
 
     def on_epoch_end(self) -> None:
         if not self.run.fold.validation:
             self._best_ema = None  # With nothing to score, the latest weights are the best guess.
         super().on_epoch_end()
-        if self.local_rank == 0:
+        starts, ends = (self.logger.get_value(f"epoch_{edge}_timestamps", None) for edge in ("start", "end"))
+        self.print_to_log_file(training_log.time_left(starts, ends, self.num_epochs))
+        if self.local_rank == 0 and self.draws:
             curves = {name: self.logger.get_value(_LOG_PREFIX + name, None) for name in self.kit.measured}
             progress_plots.plot_terms(curves, Path(self.output_folder) / "progress_terms.png")
 
@@ -209,7 +255,7 @@ class RampTrainer(nnUNetTrainer):
 
     def load_checkpoint(self, filename_or_checkpoint: str) -> None:
         checkpoint = torch.load(filename_or_checkpoint, map_location="cpu", weights_only=False)
-        with _without_traceback():
+        with without_traceback():
             if not self.was_initialized:
                 self._follow(checkpoints.continued(self.run, checkpoint, self.configuration_manager))
                 self.initialize()
@@ -220,7 +266,8 @@ class RampTrainer(nnUNetTrainer):
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
         self.set_deep_supervision_enabled(False)
         # The bare network: ranks predict different numbers of cases, which DDP's wrapper does not allow for.
-        summary = validate(self, self._bare_network().eval(), self.run, save_probabilities)
+        with without_traceback(), guarding(Path(self.output_folder), first_rank=self.local_rank == 0):
+            summary = validate(self, self._bare_network().eval(), self.run, save_probabilities)
         self.set_deep_supervision_enabled(self.enable_deep_supervision)
         if summary is None:
             self.print_to_log_file("Validation complete. This process had nothing to score.")
@@ -231,24 +278,3 @@ class RampTrainer(nnUNetTrainer):
         self.logger.log_summary("final_val/foreground_dice", summary["foreground_mean"]["Dice"])
         self.print_to_log_file("Validation complete")
         self.print_to_log_file("Mean Validation Dice: ", summary["foreground_mean"]["Dice"])
-
-
-def _sum_over_batch(sums: Tensor) -> Tensor:
-    return sums.sum(1)
-
-
-@torch.compiler.disable
-def _sum_over_ranks(sums: Tensor) -> Tensor:
-    return AllGatherGrad.apply(sums.sum(1)).sum(0)
-
-
-@contextmanager
-def _without_traceback() -> Iterator[None]:
-    """Under nnU-Net's command, a user's error is a message and exit status 2. A Python caller gets the exception."""
-    try:
-        yield
-    except RampError as error:
-        if Path(sys.argv[0]).stem != "nnUNetv2_train":
-            raise
-        print(f"Error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None

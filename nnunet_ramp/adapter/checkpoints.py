@@ -1,5 +1,6 @@
 """Checkpoints that survive a kill, a changed recipe and a careless restart."""
 
+import io
 import shutil
 from dataclasses import replace
 from datetime import datetime
@@ -9,23 +10,27 @@ from typing import Any
 import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
+from nnunet_ramp.adapter.guards import LOCK_FILE
 from nnunet_ramp.adapter.preflight import Run
 from nnunet_ramp.atomic import replacing
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened
+from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened, merged
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.training.kit import Kit
 
 STATE_KEY = "ramp"
-FORMAT = 1
+FORMAT = 2
 EARLIER = "earlier"
 
 
 def write(checkpoint: dict[str, Any], path: Path, run: Run, kit: Kit) -> None:
     """Add our state, which holds only tensors and builtins, to nnU-Net's."""
     state = {"format": FORMAT, "recipe": run.recipe.model_dump(), "data": _data_identity(run), "kit": kit.state_dict()}
+    # Through memory, since torch reports a full disk only as an unexpected position in its file.
+    content = io.BytesIO()
+    torch.save(checkpoint | {STATE_KEY: state}, content)
     with replacing(path) as scratch:
-        torch.save(checkpoint | {STATE_KEY: state}, scratch)
+        scratch.write_bytes(content.getbuffer())
 
 
 def continued(run: Run, checkpoint: dict[str, Any], configuration: Any) -> Run:
@@ -36,7 +41,7 @@ def continued(run: Run, checkpoint: dict[str, Any], configuration: Any) -> Run:
     if recipe == run.recipe or then.configuration.get(BLOCK_KEY) != configuration.configuration.get(BLOCK_KEY):
         return run
     note = "This run began under other defaults than today's, and keeps its own."
-    return replace(run, recipe=recipe, notes=[*run.notes, note])
+    return replace(run, recipe=recipe, notes=[note], refusal=None)
 
 
 def restore(checkpoint: dict[str, Any], run: Run, kit: Kit) -> None:
@@ -74,18 +79,25 @@ def set_aside_earlier_run(fold_folder: Path, keep: Path) -> Path | None:
         shutil.copy(described, destination)
     # The final checkpoint goes last: until it has gone, --c still sees the earlier run as finished.
     for path in sorted(fold_folder.iterdir(), key=lambda path: (path.suffix == ".pth", path.stem.endswith("final"))):
-        if path.name not in (EARLIER, keep.name, "wandb"):
+        if path.name not in (EARLIER, LOCK_FILE, keep.name, "wandb"):
             path.rename(destination / path.name)
     return destination
 
 
 def _state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     state = checkpoint.get(STATE_KEY)
-    if state is None or state["format"] != FORMAT:
+    if state is None or state["format"] > FORMAT:
         raise RampError(
             "This checkpoint was not written by a training with this version of nnunet-ramp or an older one."
         )
-    return state
+    return state | {"recipe": _from_format_1(state["recipe"])} if state["format"] == 1 else state
+
+
+def _from_format_1(recipe: dict[str, Any]) -> dict[str, Any]:
+    """With the settings that format 2 added, at what those runs did."""
+    has_consistency = recipe["teacher"] and recipe["teacher"]["consistency"]
+    undistorted = {"teacher": {"consistency": {"distorted": False}}} if has_consistency else {}
+    return merged(recipe, {"bfloat16": False, **undistorted})
 
 
 def _data_identity(run: Run) -> dict[str, str]:

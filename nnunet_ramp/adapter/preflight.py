@@ -16,9 +16,11 @@ from nnunet_ramp.storage.dataset.ct_window import check_ct_window
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import VALIDATION, Dataset
 from nnunet_ramp.training.data.preprocessed import Case, survey
-from nnunet_ramp.training.dataset_facts import situation_of
+from nnunet_ramp.training.dataset_facts import facts_of
 
 DEFAULT_TRAINER = "nnUNetTrainerRAMP"
+_NAMELESS = ("muon", "rescue", "rotation_limit")
+"""Any trainer may switch these, since they are no part of what one is named for."""
 
 
 # No repr: nnU-Net prints every attribute of a trainer into debug.json, which users share with their models.
@@ -31,13 +33,14 @@ class Run:
     cases: dict[str, Case]
     recipe: Recipe
     notes: list[str]
+    refusal: RampError | None = None
+    """Why the recipe cannot start on this dataset. A run that has already begun keeps its own, and goes on."""
 
 
 def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration: Any, fold_number: int | str) -> Run:
     """`plans` and `configuration` are nnU-Net's managers. A trainer that `adapts` may change its ingredients."""
     block = configuration.configuration.get(BLOCK_KEY, {})
-    # These are no part of what the trainer is named for.
-    free = ("rotation_limit", "vicinal") if adapts else ("rotation_limit",)
+    free = (*_NAMELESS, "vicinal") if adapts else _NAMELESS
     recipe = overridden(base, block, fixed_for=None if trainer == DEFAULT_TRAINER else trainer, free=free)
     dataset = Dataset(plans.dataset_name)
     freshness.check_description(dataset, plans.plans_name)
@@ -49,17 +52,13 @@ def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration
     folder = dataset.preprocessed / configuration.data_identifier
     cases = survey(folder, table, scheme, plans.transpose_forward, configuration.spacing)
     _check_masks(cases, dataset)
-    situation = situation_of(
-        [cases[key] for key in fold.training],
-        cases.values(),
-        scheme,
-        dimensions=len(configuration.patch_size),
-        cascade=configuration.previous_stage_name is not None,
-    )
+    facts = facts_of([cases[key] for key in fold.training], cases.values(), scheme, configuration)
     # Consistency has a use even when no label is missing, so it keeps its teacher.
     keep = {*block, *(["teacher"] if recipe.consistency else [])} if adapts else Recipe.model_fields
-    recipe, notes = adapted(recipe, situation, keep, trainer)
-    return Run(dataset, table, scheme, fold, cases, recipe, notes)
+    try:
+        return Run(dataset, table, scheme, fold, cases, *adapted(recipe, facts, keep, trainer))
+    except RampError as refusal:
+        return Run(dataset, table, scheme, fold, cases, recipe, [], refusal)
 
 
 def check_previous_stage(run: Run, folder: str | None, fold_number: int | str) -> None:

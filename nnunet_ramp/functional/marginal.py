@@ -5,24 +5,19 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, pad
-from torch.utils.checkpoint import checkpoint
 
 from nnunet_ramp.functional.target import Target
+from nnunet_ramp.functional.voxel_sums import voxel_sums
 
 _SMOOTH = 1e-5
-
-
-def open_logits(logits: Tensor, known: Tensor) -> Tensor:
-    """The logits of background and of the structures that are not known, with the others out of any softmax's reach."""
-    return logits.add(pad(known, (0, 0) * (known.ndim - 2) + (1, 0), value=False), alpha=-1e9)
+_LEAST_DICE = 1e-20
 
 
 @dataclass(frozen=True)
 class DeepMarginalLoss:
     """Cross-entropy minus soft Dice on each output, in float32. With everything known, it is nnU-Net's loss.
 
-        CE = -sum_{k known} y_k log p_k - (1 - sum_k y_k) log(p_0 + sum_{k not known} p_k)
+        CE = -log sum_{c allowed} p_c
 
     For regions it is the binary cross-entropy of each region where that is known. Dice is averaged over the
     structures that are known somewhere. A target in which nothing is known gives 0, and no gradient.
@@ -30,68 +25,60 @@ class DeepMarginalLoss:
 
     weights: Sequence[float]
     """Of the outputs of deep supervision, from the finest."""
-    pool: Callable[[Tensor], Tensor] | None = None
-    """For batch Dice, sums a `(3 statistics + 1 flag, B, ...)` tensor over the batch. None scores each sample."""
+    batch_dice: bool = False
+    sums_regions: bool = False
+    """With an ignore label, nnU-Net sums the cross-entropy over the regions where it otherwise averages."""
+    rescue_weight: float = 0.0
+    rescue_below: float = 1.0
+    """The first target adds that weight times the mean `shortfall` from this Dice, over the structures in view."""
+    over_ranks: Callable[[Tensor], Tensor] = lambda values: values
+    """Sums over DDP's ranks, so that each mean is that of the whole batch."""
 
-    def __call__(self, outputs: Sequence[Tensor], target: Target, recompute: bool = False) -> Tensor:
-        """With `recompute`, no per-voxel result is kept for the backward pass.
-
-        With many structures, those of two losses on one output would take a large part of a GPU.
-        """
-        weights, cross_entropies, per_output = [], [], []
+    def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Target]) -> Tensor:
+        """One loss per target."""
+        weights, per_voxel, per_structure = [], [], []
         for weight, logits in zip(self.weights, outputs, strict=True):
             if weight:
-                over_voxels = _recomputed_over_voxels if recompute else _over_voxels
-                cross_entropy, sums = over_voxels(logits, target.downsampled(logits.shape[2:]))
+                scaled = [target.downsampled(logits.shape[2:]) for target in targets]
+                errors, sums = voxel_sums(logits, scaled)
+                averaged = logits.shape[1] if targets[0].book.regions and not self.sums_regions else 1
                 weights.append(weight)
-                cross_entropies.append(cross_entropy)
-                per_output.append(sums)
-        # Pooled outside the loop: `torch.compile` cannot resume inside one after an exchange between ranks.
-        sums = torch.stack(per_output, -1)
-        overlap, predicted_size, true_size, is_known = sums if self.pool is None else self.pool(sums)
-        dice = ((2 * overlap + _SMOOTH) / (predicted_size + true_size + _SMOOTH)).flatten(0, -2)
-        scored = (is_known > 0).flatten(0, -2)
-        losses = torch.stack(cross_entropies) - (dice * scored).sum(0) / scored.sum(0).clamp_min(1)
-        return torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum()
+                per_voxel.append(torch.stack([errors / averaged, torch.stack([_informative(one) for one in scaled])]))
+                per_structure.append(sums)
+        # Exchanges between ranks stay outside the loop: `torch.compile` cannot resume inside one.
+        sums = torch.stack(per_structure)
+        if self.batch_dice:
+            terms = self._dice_terms(self.over_ranks(sums.sum(3, keepdim=True)))
+        else:
+            terms = self.over_ranks(self._dice_terms(sums))
+        dice, scored, missing, in_view = terms
+        errors, voxels = self.over_ranks(torch.stack(per_voxel, 1))
+        losses = errors / voxels.clamp_min(1) - dice / scored.clamp_min(1)
+        if self.rescue_weight:
+            rescue = self.rescue_weight * missing[:, :1] / in_view[:, :1].clamp_min(1)
+            losses = torch.cat([losses[:, :1] + rescue, losses[:, 1:]], 1)
+        return torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum(0)
+
+    def _dice_terms(self, sums: Tensor) -> Tensor:
+        """`(4, outputs, targets)`: summed Dice and its count, and the summed shortfall and its count."""
+        overlap, predicted_size, true_size, known = sums.unbind(2)
+        scored, in_view = known > 0, true_size > 0.5
+        sizes = predicted_size + true_size + _SMOOTH
+        dice = (2 * overlap + _SMOOTH) / sizes
+        missing = shortfall(2 * overlap / sizes, self.rescue_below)
+        return torch.stack([dice * scored, scored.float(), missing * in_view, in_view.float()]).sum((3, 4))
 
 
-def _recomputed_over_voxels(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-    return checkpoint(lambda each: _over_voxels(each, target), logits, use_reentrant=False, preserve_rng_state=False)
+def shortfall(dice: Tensor, enough: float) -> Tensor:
+    """-log(r) + r - 1, where r = min(dice / enough, 1). It and its slope are 0 from `enough` on.
+
+    The gradient of Dice itself is proportional to a structure's probability, so it cannot bring back one that has
+    collapsed. The logarithm divides that out: the pull on a lost structure is the same however small it is.
+    """
+    ratio = (dice / enough).clamp(_LEAST_DICE, 1)
+    return ratio - 1 - ratio.log()
 
 
-def _over_voxels(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-    """The cross-entropy, and the sums that Dice needs."""
-    logits = logits.float()
-    supervised = target.supervised
-    if target.regions:
-        predicted = logits.sigmoid()
-        errors = binary_cross_entropy_with_logits(logits, target.probabilities, reduction="none")
-        # With an ignore label, nnU-Net sums over the regions where it otherwise averages.
-        errors = (errors * supervised).sum(1, keepdim=True) / (logits.shape[1] if target.counted is None else 1)
-    else:
-        log_probabilities = logits.log_softmax(1)
-        predicted = logits.softmax(1)[:, 1:]
-        # A log-sum-exp over the open classes, in a form that needs one fused kernel.
-        log_remainder = log_probabilities[:, :1] - open_logits(logits, target.known).log_softmax(1)[:, :1]
-        errors = -(target.probabilities * log_probabilities[:, 1:]).sum(1, keepdim=True)
-        errors = errors - target.remainder * log_remainder
-    # Voxels with nothing known stay out of the mean, so that unlabelled samples do not dilute it.
-    informative = supervised.amax(1, keepdim=True).expand_as(errors)
-    cross_entropy = (errors * informative).sum() / informative.sum().clamp_min(1)
-    space = tuple(range(2, predicted.ndim))
-    truth = target.probabilities if target.counted is None else target.probabilities * target.counted
-    sums = [(predicted * truth).sum(space), (predicted * supervised).sum(space), truth.sum(space)]
-    return cross_entropy, torch.stack([*sums, supervised.flatten(2).amax(2).float()])
-
-
-def overlap_counts(logits: Tensor, target: Target) -> Tensor:
-    """`(3, K)`: the true positives, false positives and false negatives of a hard prediction, where it is known."""
-    if target.regions:
-        predicted = logits > 0
-    else:
-        structures = torch.arange(1, logits.shape[1], device=logits.device).view(-1, *[1] * (logits.ndim - 2))
-        predicted = logits.max(1, keepdim=True).indices == structures
-    predicted = predicted & target.supervised
-    truth = (target.probabilities > 0.5) & target.supervised
-    axes = (0, *range(2, logits.ndim))
-    return torch.stack([mask.sum(axes) for mask in (predicted & truth, predicted & ~truth, ~predicted & truth)])
+def _informative(target: Target) -> Tensor:
+    """How many voxels rule out some class. The others stay out of the mean, so unlabelled samples do not dilute it."""
+    return target.looked_up(~target.book.allowed.all(1, keepdim=True)).sum().float()

@@ -1,84 +1,138 @@
-"""The one target type of real, vicinal, unlabelled, completed and mixed samples."""
+"""The one target type of real, vicinal, unlabelled, completed and mixed samples.
 
+A voxel holds a code, and a small table says which classes each code allows. A real label allows one class. The
+background of a partly labelled case allows background and every structure that the case does not annotate. So a target
+takes the same memory for any number of structures.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding, pad
+
+IGNORED = 0
+"""The code of voxels that neither a loss nor a teacher looks at: padding, and nnU-Net's ignore label."""
+
+_BARRED = -1e9
+# Values per run of voxels: what fits a CPU's cache, and what keeps a GPU busy.
+_CPU_RUN, _GPU_RUN = 2**19, 2**25
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """What N codes say about C classes and K structures.
+
+    A class is what a voxel can be. Class 0 is background. Where structures exclude each other, each is a class; under
+    region-based labels, each combination of regions that occurs is one.
+    """
+
+    allowed: Tensor
+    """`(N, C)` bool: the voxel is one of these classes."""
+    known: Tensor
+    """`(N, K)` bool: the structures that Dice scores at the voxel. The allowed classes agree on each of them."""
+    membership: Tensor
+    """`(C, K)` float: 1 where the class is part of the structure."""
+    regions: bool = False
+    """Whether the network has a sigmoid output per structure, and not a softmax over the classes."""
+
+    @property
+    def inside(self) -> Tensor:
+        """`(N, K)` bool: the structures that the voxel is known to be part of."""
+        return self.known & (self.allowed.float() @ self.membership > 0)
+
+    @property
+    def barrier(self) -> Tensor:
+        """`(N, C)`: added to logits, it puts the classes that are not allowed out of a softmax's reach."""
+        return ~self.allowed * _BARRED
+
+    def per_output(self, per_structure: Tensor) -> Tensor:
+        """`(..., K)` as floats in the order of the network's outputs, with 0 for background."""
+        return pad(per_structure.float(), (int(not self.regions), 0))
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The soft labels of vicinal examples: M maps of classes, each of which has a share of a voxel."""
+
+    classes: Tensor
+    """`(B, M, *space)` integers."""
+    shares: Tensor
+    """`(B, M, *space)`. What they leave of 1 falls to the voxel's code."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """Probabilities of the K structures, and which of them are known, per sample and voxel.
+    codes: Tensor
+    """`(B, 1, *space)` integers: rows of the codebook."""
+    book: Codebook
+    blend: Blend | None = None
 
-    Background has no channel. For structures that exclude each other it is the `remainder`, and that stands for
-    "background or any structure that is not known here".
-    """
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """With the same change to each `(B, ., *space)` map. A voxel that it sets to 0 is ignored."""
+        blend = self.blend and Blend(change(self.blend.classes), change(self.blend.shares))
+        return replace(self, codes=change(self.codes), blend=blend)
 
-    probabilities: Tensor
-    """`(B, K, *space)` float32, 0 wherever the structure is not known."""
-    known: Tensor
-    """`(B, K, *space)` bool. Spatial axes have length 1 when nothing varies along them."""
-    counted: Tensor | None = None
-    """`(B, 1, *space)` bool, False at nnU-Net's ignore label. None counts every voxel."""
-    regions: bool = False
-    """Whether the structures may overlap, each with its own sigmoid output."""
+    def __getitem__(self, samples: slice) -> Self:
+        return self.changed(lambda values: values[samples])
+
+    def downsampled(self, shape: torch.Size) -> Self:
+        """The voxels that nnU-Net's deep supervision keeps at a whole fraction of the size."""
+        steps = [max(1, size // wanted) for size, wanted in zip(self.codes.shape[2:], shape, strict=True)]
+        return self.changed(lambda values: values[tuple(slice(step // 2, None, step) for step in (1, 1, *steps))])
+
+    def looked_up(self, table: Tensor) -> Tensor:
+        """`(B, X, *space)`: each voxel's row of an `(N, X)` table."""
+        return embedding(self.codes[:, 0], table).movedim(-1, 1)
+
+    @property
+    def counted(self) -> Tensor:
+        return self.codes != IGNORED
 
     @property
     def remainder(self) -> Tensor:
-        return (1 - self.probabilities.sum(1, keepdim=True)).clamp_min(0)
+        """`(B, 1, *space)`: the share of each voxel that its code speaks for."""
+        if self.blend is None:
+            return torch.ones_like(self.codes, dtype=torch.float32)
+        return (1 - self.blend.shares.sum(1, keepdim=True)).clamp_min(0)
 
     @property
-    def supervised(self) -> Tensor:
-        """Where a loss may look: known, and not ignored."""
-        return self.known if self.counted is None else self.known & self.counted
+    def known(self) -> Tensor:
+        """`(B, K, *space)` bool. It grows with K, so the default's step does without it."""
+        return self.looked_up(self.book.known)
 
-    def __getitem__(self, samples: slice) -> Self:
-        counted = None if self.counted is None else self.counted[samples]
-        return replace(self, probabilities=self.probabilities[samples], known=self.known[samples], counted=counted)
+    @property
+    def probabilities(self) -> Tensor:
+        """`(B, K, *space)`, 0 wherever the structure is not known. It grows with K, like `known`."""
+        outputs = self.blended(self.looked_up(self.book.per_output(self.book.inside)))
+        return outputs if self.book.regions else outputs[:, 1:]
 
-    def downsampled(self, shape: torch.Size) -> Self:
-        """The voxels that nnU-Net's deep supervision keeps at a whole fraction of the size. Soft values stay soft."""
+    def blended(self, of_codes: Tensor) -> Tensor:
+        """`(B, C, *space)` probabilities that hold for the codes, with the blend's shares in their place."""
+        if self.blend is None:
+            return of_codes
+        return (of_codes * self.remainder).scatter_add(1, self.blend.classes.long(), self.blend.shares)
 
-        def pick(values: Tensor) -> Tensor:
-            steps = [max(1, size // wanted) for size, wanted in zip(values.shape[2:], shape, strict=True)]
-            return values[tuple(slice(step // 2, None, step) for step in (1, 1, *steps))]
 
-        counted = None if self.counted is None else pick(self.counted)
-        return replace(self, probabilities=pick(self.probabilities), known=pick(self.known), counted=counted)
+def voxel_major(values: Tensor) -> Tensor:
+    """`(B, X, *space)` seen as `(B, voxels, X)`."""
+    return values.flatten(2).transpose(1, 2)
+
+
+def voxel_runs(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The logits in float32 as `(B, some voxels, outputs)`, a run at a time, so that no temporary has their size."""
+    flat = voxel_major(logits)
+    samples, voxels, outputs = flat.shape
+    if torch.compiler.is_compiling():
+        yield slice(None), flat.float()  # Fused code has no temporaries.
+        return
+    length = max(1, (_CPU_RUN if logits.device.type == "cpu" else _GPU_RUN) // (samples * outputs))
+    for start in range(0, voxels, length):
+        yield slice(start, start + length), flat[:, start : start + length].float().contiguous()
 
 
 def structure_probabilities(logits: Tensor, regions: bool) -> Tensor:
     """A network's output in the layout of `Target.probabilities`."""
     return logits.float().sigmoid() if regions else logits.float().softmax(1)[:, 1:]
-
-
-def exclusive_target(labels: Tensor, shares: Tensor | None, known: Tensor, ignore: int | None) -> Target:
-    """The target of M label maps `(B, M, *space)`, each voxel counting with its share, or fully without `shares`.
-
-    `known` is `(B, K, ...)`, and the maps hold only structures that are known.
-    """
-    counted = None
-    labels = labels.long()
-    if ignore is not None:
-        counted = (labels != ignore).all(1, keepdim=True)
-        labels = labels * counted
-    probabilities = labels.new_zeros((len(labels), known.shape[1] + 1, *labels.shape[2:]), dtype=torch.float32)
-    if shares is None:
-        probabilities.scatter_(1, labels, 1.0)
-    else:
-        probabilities.scatter_add_(1, labels, shares)
-    return Target(probabilities[:, 1:], known, counted)
-
-
-def region_target(labels: Tensor, inside: Tensor, outside: Tensor, ignore: int | None) -> Target:
-    """The target of a label map `(B, 1, *space)` under region-based labels.
-
-    `inside` and `outside` are `(B, K, values)`: whether a voxel with that value surely is, or is not, in the region.
-    """
-    counted = None if ignore is None else labels != ignore
-    values = (labels if counted is None else labels * counted).long().flatten(2).expand(-1, inside.shape[1], -1)
-    shape = (*inside.shape[:2], *labels.shape[2:])
-    return Target(
-        inside.gather(2, values).view(shape).float(), (inside | outside).gather(2, values).view(shape), counted, True
-    )

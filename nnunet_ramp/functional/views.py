@@ -1,7 +1,7 @@
 """What the student sees: boxes from other samples, moved voxels, and changed intensities."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -34,12 +34,6 @@ class Boxes:
     def of_values(self, values: Tensor) -> Tensor:
         return torch.where(self.inside, values.index_select(0, self.sources), values)
 
-    def of_target(self, target: Target) -> Target:
-        """A box brings its labels with it, and also what is known about them."""
-        counted = None if target.counted is None else self.of_values(target.counted)
-        probabilities = self.of_values(target.probabilities)
-        return replace(target, probabilities=probabilities, known=self.of_values(target.known), counted=counted)
-
 
 @dataclass(frozen=True)
 class Movement:
@@ -48,7 +42,7 @@ class Movement:
     origins: Tensor
     """`(B, 1, voxels)`: the flat index of that voxel."""
     inside: Tensor
-    """`(B, 1, *space)`: False where it lies beyond the patch. There image and labels are 0, as in nnU-Net's padding."""
+    """`(B, 1, *space)`: False where it lies beyond the patch. There the image is 0, and the labels are ignored."""
 
     @classmethod
     def along(cls, field: Tensor) -> Self:
@@ -64,17 +58,27 @@ class Movement:
         return cls(origins.flatten(1)[:, None], inside[:, None])
 
     def of_values(self, values: Tensor) -> Tensor:
-        return self._gathered(values).mul_(self.inside)
+        origins = self.origins[: len(values)].expand(-1, values.shape[1], -1)
+        return values.flatten(2).gather(2, origins).view(values.shape) * self.inside[: len(values)]
 
-    def of_target(self, target: Target) -> Target:
-        counted = None if target.counted is None else self._gathered(target.counted)
-        probabilities = self.of_values(target.probabilities)
-        return replace(target, probabilities=probabilities, known=self._gathered(target.known), counted=counted)
 
-    def _gathered(self, values: Tensor) -> Tensor:
-        if values.shape[2:].numel() == 1:
-            return values
-        return values.flatten(2).gather(2, self.origins.expand(-1, values.shape[1], -1)).view(values.shape)
+@dataclass(frozen=True)
+class ChannelScales:
+    """How the scans were normalised, so that a strength means the same under any scheme. Each is per channel."""
+
+    mean: Tensor
+    deviation: Tensor
+    masked: Tensor
+    """Whether the channel is 0 outside nnU-Net's nonzero mask, as prediction will see it."""
+
+    def within(self, images: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        """The images, with the change made to the z-scores of their scans.
+
+        Further channels hold the previous stage's labels in a cascade.
+        """
+        scans, further = images[:, : len(self.mean)], images[:, len(self.mean) :]
+        changed = change((scans - self.mean) / self.deviation) * self.deviation + self.mean
+        return torch.cat([torch.where(self.masked & (scans == 0), 0, changed), further], 1)
 
 
 @dataclass(frozen=True)
@@ -88,25 +92,34 @@ class DrawnDistortion:
     gamma: Tensor
     gain: Tensor
     noise: Tensor
+    chosen: Tensor
+    """The samples that it applies to."""
 
 
 def student_view(
-    images: Tensor, targets: Sequence[Target | None], boxes: Tensor | None, distortion: DrawnDistortion | None
-) -> tuple[Tensor, Sequence[Target | None]]:
-    """The images with the table of boxes pasted and then distorted, and each target as it lies on them."""
+    images: Tensor,
+    targets: Sequence[Target],
+    leading: Sequence[Tensor],
+    boxes: Tensor | None,
+    distortion: DrawnDistortion | None,
+    scales: ChannelScales,
+) -> tuple[Tensor, Sequence[Target], Sequence[Tensor]]:
+    """The images with the table of boxes pasted and then distorted, and all else as it lies on them.
+
+    `leading` are maps of the first few samples, which must take no box.
+    """
     space = images.shape[2:]
-    changes: list[Boxes | Movement] = [] if boxes is None else [Boxes.listed(boxes, space)]
+    if boxes is not None:
+        pasted = Boxes.listed(boxes, space).of_values
+        images, targets = pasted(images), [target.changed(pasted) for target in targets]
     if distortion is not None:
-        changes.append(Movement.along(smooth_field(distortion.movement, space)))
-    for change in changes:
-        images = change.of_values(images)
-        targets = [None if target is None else change.of_target(target) for target in targets]
-    if distortion is not None:
-        channels = distortion.shading.shape[1]
-        shaded = images[:, :channels] + smooth_field(distortion.shading, space)
-        scans = changed_intensities(shaded, distortion.gamma, distortion.gain, distortion.noise)
-        images = torch.cat([scans, images[:, channels:]], 1)
-    return images, targets
+        moved = Movement.along(smooth_field(distortion.movement * distortion.chosen, space)).of_values
+        images, targets = moved(images), [target.changed(moved) for target in targets]
+        leading = [moved(values) for values in leading]
+        shading, others = smooth_field(distortion.shading, space), (distortion.gamma, distortion.gain, distortion.noise)
+        changed = scales.within(images, lambda scans: changed_intensities(scans + shading, *others))
+        images = torch.where(distortion.chosen, changed, images)
+    return images, targets, leading
 
 
 def smooth_field(coarse: Tensor, space: Sequence[int]) -> Tensor:

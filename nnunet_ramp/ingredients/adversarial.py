@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nnunet_ramp.functional.adversarial import discriminator_loss, fooling_loss
 from nnunet_ramp.functional.target import Target, structure_probabilities
-from nnunet_ramp.ingredients.context import Hardware, Moment
+from nnunet_ramp.ingredients.context import Hardware, Moment, batch_mean
 from nnunet_ramp.ingredients.learner import Learner
 from nnunet_ramp.recipe.settings import Adversarial
 
@@ -35,19 +35,20 @@ class AdversarialTerm:
         moment.measurements["discriminator"] = loss.detach()
 
     def _fooling_loss(self, logits: Tensor, target: Target) -> Tensor:
-        (fake,) = self._judge(target, structure_probabilities(logits, target.regions))
-        return fooling_loss(fake, _complete(target))
+        (fake,) = self._judge(target, structure_probabilities(logits, target.book.regions))
+        return batch_mean(fooling_loss(fake), _complete(target))
 
     def _discriminator_loss(self, logits: Tensor, target: Target) -> Tensor:
-        real, fake = self._judge(target, target.probabilities, structure_probabilities(logits, target.regions))
-        return discriminator_loss(real, fake, _complete(target))
+        real, fake = self._judge(target, target.probabilities, structure_probabilities(logits, target.book.regions))
+        return batch_mean(discriminator_loss(real, fake), _complete(target))
 
     def _judge(self, target: Target, *batches: Tensor) -> tuple[Tensor, ...]:
         """In one pass, since the discriminator judges each sample by itself."""
-        shown = torch.cat([batch if target.counted is None else batch * target.counted for batch in batches])
+        shown = torch.cat([batch * target.counted for batch in batches])
         with self._hardware.autocast():
             return self.discriminator.network(shown).chunk(len(batches))
 
 
 def _complete(target: Target) -> Tensor:
-    return torch.all(target.known.flatten(1), dim=1)
+    all_known = target.looked_up(target.book.known.all(1, keepdim=True)).flatten(1)
+    return (all_known | ~target.counted.flatten(1)).all(1) & all_known.any(1)

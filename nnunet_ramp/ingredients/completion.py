@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from nnunet_ramp.functional import teaching
-from nnunet_ramp.functional.marginal import overlap_counts
 from nnunet_ramp.functional.target import Target
-from nnunet_ramp.ingredients.context import Hardware, Moment
+from nnunet_ramp.functional.voxel_sums import overlap_counts
+from nnunet_ramp.ingredients.context import Hardware, Moment, over_ranks
 from nnunet_ramp.recipe.settings import Completion
 
 _MEMORY = 0.95
@@ -31,15 +31,13 @@ class Completer:
         return filled
 
     def _complete(self, logits: Tensor, given: Target, record: Tensor) -> tuple[Target, Tensor, dict[str, Tensor]]:
-        counts = overlap_counts(logits, given).float()
-        if distributed.is_initialized():
-            counts = _summed_over_ranks(counts)
+        counts = over_ranks(overlap_counts(logits, given))
         # A rare structure keeps its record through the batches that say nothing about it.
         record = torch.where(counts.sum(0) > 0, record * _MEMORY + counts, record)
         hits, false_alarms, misses = record
         learnt = 2 * hits / (2 * hits + false_alarms + misses).clamp_min(1e-6) >= self.settings.min_dice
         filled = teaching.completed(logits, given, self.settings.confidence, learnt)
-        passed = (filled.known & ~given.known).amax(1, keepdim=True)
+        passed = (filled.codes != given.codes) & learnt.any()
         gate = teaching.share_of(passed, teaching.open_voxels(given))
         return filled, record, {"completion_gate": gate, "structures_learnt": learnt.float().sum()}
 
@@ -48,9 +46,3 @@ class Completer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._counts.copy_(state["counts"])
-
-
-@torch.compiler.disable
-def _summed_over_ranks(counts: Tensor) -> Tensor:
-    distributed.all_reduce(counts)
-    return counts

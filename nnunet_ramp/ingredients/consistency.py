@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from nnunet_ramp.functional import teaching
 from nnunet_ramp.functional.target import Target
-from nnunet_ramp.functional.views import clamped_noise
-from nnunet_ramp.ingredients.context import Hardware, Moment
+from nnunet_ramp.functional.views import ChannelScales, clamped_noise
+from nnunet_ramp.ingredients.context import Hardware, Moment, batch_mean
 from nnunet_ramp.ingredients.learner import Learner
 from nnunet_ramp.ingredients.teacher import MeanTeacher
 from nnunet_ramp.networks.dropout import ChannelDropout
@@ -28,14 +27,19 @@ class Lesson:
 
 class ConsistencyTerm:
     def __init__(
-        self, settings: Consistency, teacher: MeanTeacher, noise: Learner | None, channels: int, hardware: Hardware
+        self,
+        settings: Consistency,
+        teacher: MeanTeacher,
+        noise: Learner | None,
+        scales: ChannelScales,
+        hardware: Hardware,
     ) -> None:
         self.noise = noise
         self._noise_logits = hardware.compile(noise.network) if noise else None
         self._settings = settings
         self._teacher = teacher
         self._dropout = ChannelDropout(teacher.network, settings.dropout)
-        self._channels = channels
+        self._scales = scales
         self._hardware = hardware
 
     def prepare(self, images: Tensor, target: Target, moment: Moment) -> Lesson:
@@ -48,10 +52,8 @@ class ConsistencyTerm:
         for _ in range(self._settings.passes - 1):
             mean += self._ask_teacher(images, strength, target, moment)
         mean /= self._settings.passes
-        uncertainty = teaching.uncertainty(mean, target.regions)
-        gate = uncertainty < teaching.uncertainty_limit(moment.progress)
-        if target.counted is not None:
-            gate &= target.counted
+        uncertainty = teaching.uncertainty(mean, target.book.regions)
+        gate = (uncertainty < teaching.uncertainty_limit(moment.progress)) & target.counted
         moment.measurements["consistency_gate"] = teaching.share_of(gate, teaching.open_voxels(target))
         moment.show("teacher's input", images[0])
         moment.show("uncertainty", uncertainty[0])
@@ -61,11 +63,11 @@ class ConsistencyTerm:
             moment.measurements["noise_network"] = loss.detach()
             moment.show("contour noise", strength[0])
             images = self._noisy(images, strength, moment)
-        return Lesson(images, mean, gate, target.regions)
+        return Lesson(images, mean, gate, target.book.regions)
 
     def loss(self, logits: Tensor, lesson: Lesson, moment: Moment) -> Tensor:
         student = logits.float().sigmoid() if lesson.regions else logits.float().softmax(1)
-        error = teaching.gated_squared_error(student, lesson.probabilities, lesson.gate)
+        error = batch_mean(teaching.squared_error(student, lesson.probabilities), lesson.gate)
         moment.measurements["consistency"] = error.detach()
         return self._settings.weight * teaching.ramp_up(moment.progress) * error
 
@@ -74,10 +76,9 @@ class ConsistencyTerm:
             return teaching.constrained(self._teacher(self._noisy(images, strength, moment)), target)
 
     def _noisy(self, images: Tensor, strength: Tensor | None, moment: Moment) -> Tensor:
-        # Further channels hold the previous stage's labels in a cascade.
-        scans, further = images[:, : self._channels], images[:, self._channels :]
+        field = moment.gaussian(images[:, : len(self._scales.mean)].shape)
         if strength is None or self._settings.contour is None:
-            noise = clamped_noise(moment.gaussian(scans.shape), self._settings.noise)
+            noise = clamped_noise(field, self._settings.noise)
         else:
-            noise = clamped_noise(moment.gaussian(scans.shape), self._settings.contour.scale) * strength.detach()
-        return torch.cat([scans + noise, further], dim=1)
+            noise = clamped_noise(field, self._settings.contour.scale) * strength.detach()
+        return self._scales.within(images, lambda scans: scans + noise)

@@ -12,23 +12,25 @@ _BEND_POINTS = 3
 _SHADING_POINTS = 4
 
 
-def draw_distortion(settings: Distortion, shape: torch.Size, unmoved: int, moment: Moment) -> DrawnDistortion:
-    """For a batch of scans of `shape`, whose first `unmoved` samples keep their voxels in place."""
+def draw_distortion(settings: Distortion, shape: torch.Size, chosen: slice, moment: Moment) -> DrawnDistortion:
+    """For a batch of scans of `shape`, of which only the `chosen` samples are distorted."""
     samples, channels, *space = shape
     axes, everywhere = len(space), [1] * len(space)
     bend = moment.gaussian((samples, axes, *[_BEND_POINTS] * axes))
     bend *= moment.uniform(0, settings.bend, (samples, 1, *everywhere))
     movement = bend + moment.uniform(-settings.shift, settings.shift, (samples, axes, *everywhere))
-    movement[:unmoved] = 0
     # Like nnU-Net's own warps, this stays within thick slices.
     if axes == 3 and max(space) / space[0] > ANISO_THRESHOLD:
         movement[:, 0] = 0
     each = (samples, channels, *everywhere)
     shading = moment.gaussian((samples, channels, *[_SHADING_POINTS] * axes))
+    is_chosen = torch.zeros((samples, 1, *everywhere), dtype=torch.bool, device=shading.device)
+    is_chosen[chosen] = True
     return DrawnDistortion(
         movement,
         shading * moment.uniform(0, settings.shading, each),
         gamma=moment.uniform(settings.min_gamma, settings.max_gamma, each),
         gain=moment.uniform(1 - settings.gain, 1 + settings.gain, each),
         noise=moment.uniform(0, settings.noise, each) * moment.gaussian(shape),
+        chosen=is_chosen,
     )

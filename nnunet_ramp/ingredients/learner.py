@@ -6,25 +6,25 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.utils import parameters_to_vector
 
-from nnunet_ramp.ingredients.context import Hardware
+from nnunet_ramp.ingredients.context import Hardware, has_ranks
 
 
 class Learner:
     """Trains with Adam, and stays equal across DDP ranks provided that each calls `learn` in every step."""
 
     def __init__(self, network: nn.Module, learning_rate: float, hardware: Hardware) -> None:
-        self.network = network.to(hardware.device)
+        self.network = hardware.placed(network)
         # The fused optimiser lets the scaler skip a step without the host waiting for the GPU.
         fused = hardware.device.type == "cuda"
         self.optimizer = torch.optim.Adam(self.network.parameters(), learning_rate, fused=fused)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == torch.float16)
-        if distributed.is_initialized():
+        if has_ranks():
             for weights in self.network.state_dict().values():
                 distributed.broadcast(weights, 0)
 
     def learn(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
-        if distributed.is_initialized():
+        if has_ranks():
             self._average_gradients()
         self.scaler.step(self.optimizer)
         self.scaler.update()

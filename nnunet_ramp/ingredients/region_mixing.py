@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnunet_ramp.ingredients.context import Moment, rounded_at_random
+from nnunet_ramp.ingredients.context import Moment, rounded_at_random, sent
 from nnunet_ramp.recipe.settings import RegionMixing
 
 
@@ -25,4 +25,4 @@ def draw_boxes(
         starts = [random.integers(size - side + 1) for size, side in zip(space, sides, strict=True)]
         stops = [start + side for start, side in zip(starts, sides, strict=True)]
         table[into] = [*starts, *stops, (into + random.integers(1, samples)) % samples]
-    return torch.from_numpy(table).to(moment.generator.device, non_blocking=True)
+    return sent(torch.from_numpy(table), moment.generator.device)

@@ -10,7 +10,7 @@ from nnunet_ramp.ingredients.context import Hardware
 
 class MeanTeacher:
     def __init__(self, network: nn.Module, student: nn.Module, decay: float, hardware: Hardware) -> None:
-        self.network = network.to(hardware.device).requires_grad_(False).eval()
+        self.network = hardware.placed(network).requires_grad_(False).eval()
         self._forward = hardware.compile(self.network)
         self._decay = decay
         self._hardware = hardware

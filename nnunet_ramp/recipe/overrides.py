@@ -1,6 +1,7 @@
 """The `ramp` block of a plans configuration: nested settings laid over a trainer's recipe."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -51,7 +52,7 @@ def overridden(
         return Recipe.model_validate(_apply(Recipe, recipe.model_dump(), block, "", fixed_for, free))
     except ValidationError as error:
         faults = [
-            f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}"
+            f"{_setting_at(fault['loc'])}: {fault['msg'].removeprefix('Value error, ')}"
             + ("" if isinstance(fault["input"], Mapping) else f" (found {fault['input']!r})")
             for fault in error.errors()
         ]
@@ -65,6 +66,12 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
+
+
+def _setting_at(location: Iterable[int | str]) -> str:
+    """Without the alternative of a union, such as `constrained-int`, that pydantic appends."""
+    known = set(_all_keys(Recipe))
+    return max((path for path in accumulate(map(str, location), "{}.{}".format) if path in known), default="", key=len)
 
 
 def _value(text: str) -> Any:
@@ -94,6 +101,11 @@ def _ingredient(model: type[Settings], key: str) -> type[Settings] | None:
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)), None)
 
 
+def _is_switch(model: type[Settings], key: str) -> bool:
+    kind = model.model_fields[key].annotation
+    return bool in (kind, *get_args(kind))
+
+
 def _all_keys(model: type[Settings], prefix: str = "") -> Iterator[str]:
     for key in model.model_fields:
         yield prefix + key
@@ -114,7 +126,7 @@ def _apply(
             raise RampError(f"There is no setting '{typed}'. {suggestion(typed, _all_keys(Recipe))}")
         ingredient = _ingredient(model, key)
         if ingredient is None:
-            if isinstance(value, bool) and key not in ("mirroring", "weak_labels"):
+            if isinstance(value, bool) and not _is_switch(model, key):
                 raise RampError(f"'{path}' takes a number, not on or off.")
             result[key] = value
             continue

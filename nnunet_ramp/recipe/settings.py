@@ -16,6 +16,18 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+class Muon(Settings):
+    learning_rate: Size = 0.01
+    weight_decay: Size = 0.05
+    warm_up: Share = 0.03
+    full_rate_steps: Count = 4000
+
+
+class Rescue(Settings):
+    weight: Size = 0.5
+    below: Annotated[float, Field(gt=0, le=1)] = 0.6
+
+
 class Vicinal(Settings):
     alpha: Concentration = 0.1
     share: Share = 1 / 3
@@ -75,6 +87,7 @@ class Completion(Settings):
 class ContourNoise(Settings):
     scale: Size = 0.3
     learning_rate: Size = 1e-3
+    supervised: bool = False
 
 
 class Consistency(Settings):
@@ -82,6 +95,7 @@ class Consistency(Settings):
     weight: Size = 0.1
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
     noise: Size = 0.1
+    distorted: bool = True
     contour: ContourNoise | None = None
 
 
@@ -101,11 +115,14 @@ class Teacher(Settings):
 class Recipe(Settings):
     """The marginal loss, which is always on, and whatever is added to it."""
 
-    epochs: Count = 1000
+    epochs: Count | Literal["auto"] = 1000
     steps_per_epoch: Count = 250
     validation_steps: Count = 50
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     mirroring: Literal["auto"] | bool = "auto"
+    bfloat16: bool = True
+    muon: Muon | None = None
+    rescue: Rescue | None = None
     prior: Prior | None = None
     rotation_limit: RotationLimit | None = None
     balance: Balance | None = None
@@ -124,6 +141,9 @@ class Recipe(Settings):
 
 
 DEFAULT = Recipe(
+    epochs="auto",
+    muon=Muon(),
+    rescue=Rescue(),
     prior=Prior(),
     rotation_limit=RotationLimit(),
     balance=Balance(),

@@ -1,23 +1,26 @@
 """The facts about a dataset from which a recipe is chosen."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.sides import named_for_a_side
-from nnunet_ramp.recipe.adaptation import Situation
+from nnunet_ramp.recipe.adaptation import DatasetFacts
 from nnunet_ramp.training.data.preprocessed import Case
 
 _MOSTLY = 0.8
 
 
-def situation_of(
-    training: Sequence[Case], everyone: Collection[Case], scheme: LabelScheme, dimensions: int, cascade: bool
-) -> Situation:
+def facts_of(
+    training: Sequence[Case], everyone: Collection[Case], scheme: LabelScheme, configuration: Any
+) -> DatasetFacts:
+    """`configuration` is nnU-Net's manager."""
+    patch, dimensions = configuration.patch_size, len(configuration.patch_size)
     labelled = [case for case in training if case.record.outlined]
     complete = sum(len(set(case.record.annotated)) == len(scheme.structures) for case in labelled)
-    return Situation(
+    return DatasetFacts(
         fully_labelled=complete,
         partly_labelled=len(labelled) - complete,
         unlabelled=len(training) - len(labelled),
@@ -27,7 +30,8 @@ def situation_of(
             name for name in scheme.structures if named_for_a_side(name) or _lies_on_a_side(name, everyone, dimensions)
         ),
         regions=scheme.has_regions,
-        cascade=cascade,
+        cascade=configuration.previous_stage_name is not None,
+        batches_per_pass=sum(_patches_in(case, patch) for case in training) / configuration.batch_size,
     )
 
 
@@ -42,6 +46,11 @@ def _lies_on_a_side(name: str, cases: Collection[Case], dimensions: int) -> bool
         return False
     shares = shares[:, -dimensions:]
     return bool(np.any([(half >= _MOSTLY).mean(0) >= _MOSTLY for half in (shares, 1 - shares)]))
+
+
+def _patches_in(case: Case, patch: Sequence[int]) -> float:
+    """Along an axis on which the case is smaller than a patch, it still fills one."""
+    return float(np.maximum(case.frame.shape / [1, *patch][-3:], 1).prod())
 
 
 def _cases_to_cover(cases: Sequence[Case], structures: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from nnunet_ramp.functional.views import student_view
+from nnunet_ramp.functional.views import ChannelScales, student_view
 from nnunet_ramp.ingredients.adversarial import AdversarialTerm
 from nnunet_ramp.ingredients.completion import Completer
 from nnunet_ramp.ingredients.consistency import ConsistencyTerm
@@ -26,7 +26,7 @@ class Kit:
         student: The bare network, before it is compiled or wrapped.
         build: Makes a network like the student without deep supervision, given its number of outputs.
         structures: K.
-        channels: How many of the input channels are scans.
+        steps: The length of the whole training.
     """
 
     def __init__(
@@ -35,11 +35,13 @@ class Kit:
         student: Any,
         build: Callable[[int], nn.Module],
         structures: int,
-        channels: int,
+        scales: ChannelScales,
+        steps: int,
         hardware: Hardware,
     ) -> None:
         self.recipe = recipe
-        self.channels = channels
+        self.scales = scales
+        self.steps = steps
         self.hardware = hardware
         self.steps_done = 0
         self.seed = int(np.random.default_rng().integers(2**31)) if recipe.seed is None else recipe.seed
@@ -57,7 +59,7 @@ class Kit:
             noise = None
             if consistency.contour:
                 self.saved["noise"] = noise = Learner(build(1), consistency.contour.learning_rate, hardware)
-            self.consistency = ConsistencyTerm(consistency, self.teacher, noise, channels, hardware)
+            self.consistency = ConsistencyTerm(consistency, self.teacher, noise, scales, hardware)
             # Dropout measures uncertainty only in a network that was trained with it.
             self.dropout = ChannelDropout(student, consistency.dropout)
         if recipe.adversarial:
@@ -67,7 +69,7 @@ class Kit:
 
     @property
     def progress(self) -> float:
-        return self.steps_done / (self.recipe.epochs * self.recipe.steps_per_epoch)
+        return min(1.0, self.steps_done / self.steps)
 
     @property
     def measured(self) -> list[str]:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from nnunet_ramp.functional import teaching
 from nnunet_ramp.functional.target import Target
+from nnunet_ramp.functional.views import DrawnDistortion
 from nnunet_ramp.ingredients.context import Moment
 from nnunet_ramp.ingredients.distortion import draw_distortion
 from nnunet_ramp.ingredients.region_mixing import draw_boxes
+from nnunet_ramp.recipe.settings import Distortion
 from nnunet_ramp.training.data.batch import Batch
 from nnunet_ramp.training.kit import Kit
 
@@ -33,70 +35,78 @@ class Student:
 def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None:
     """Train everything on one batch. Losses and shares are left in `moment.measurements`."""
     images, given, size = batch.images, batch.target, batch.size
-    moment.show("sample", images[size - 1])
-    moment.show("labels", given.probabilities[size - 1])
+    consistency, completion = kit.recipe.consistency, kit.recipe.completion
+    _show(moment, "sample", images, "labels", given, size - 1)
     if kit.teacher:
         kit.teacher.follow(moment.number)
 
     # Consistency takes the leading, open samples. A rank that has none still runs it, to stay in step with the others.
-    lesson = None
-    asked = slice(max(1, batch.open))
-    if kit.consistency:
-        lesson = kit.consistency.prepare(images[asked], given[asked], moment)
-        lesson = lesson if batch.open else None
-    reserved = batch.open if lesson else 0
+    asked, reserved = slice(max(1, batch.open)), batch.open if consistency else 0
+    lesson = kit.consistency.prepare(images[asked], given[asked], moment) if kit.consistency else None
 
-    # The teacher completes the labels on the plain view, and the student gets a harder one.
-    completion = kit.recipe.completion
-    filled = whole = boxes = distortion = None
+    # The teacher completes the labels on the plain view: those that it is sure of, and for the discriminator all.
+    targets, boxes = [given], None
     if completion and kit.completer and kit.teacher and moment.progress >= completion.start:
         logits = kit.teacher(images)
-        filled = kit.completer.complete(logits, given, moment)
-        whole = teaching.completed(logits, given, confidence=0) if kit.adversarial else None
+        targets.append(kit.completer.complete(logits, given, moment))
+        targets += [teaching.completed(logits, given, confidence=0)] if kit.adversarial else []
         del logits
         if completion.mixing:
             boxes = draw_boxes(completion.mixing, range(reserved, size), size, images.shape, moment)
-    if kit.recipe.distortion:
-        distortion = draw_distortion(kit.recipe.distortion, images[:, : kit.channels].shape, reserved, moment)
-    if boxes is not None or distortion:
-        images, (given, filled, whole) = kit.student_view(images, (given, filled, whole), boxes, distortion)
-    if distortion or filled:
-        moment.show("student's view", images[size - 1])
-        moment.show("completed labels" if filled else "its labels", (filled or given).probabilities[size - 1])
+
+    # The student gets a harder view.
     if lesson:
-        images = torch.cat([lesson.images, images[reserved:]])
-        if kit.consistency and kit.consistency.noise:
-            given = _withheld(given, reserved)  # Supervision sees clean inputs only.
+        images = torch.cat([lesson.images[:reserved], images[reserved:]])
+    distortion = _drawn_distortion(kit, images, reserved, moment)
+    if boxes is not None or distortion:
+        taught = [lesson.probabilities, lesson.gate] if lesson else []
+        images, targets, taught = kit.student_view(images, targets, taught, boxes, distortion, kit.scales)
+        lesson = lesson and replace(lesson, probabilities=taught[0], gate=taught[1])
+        name = "its labels" if len(targets) == 1 else "completed labels"
+        _show(moment, "student's view", images, name, targets[:2][-1], size - 1)
+    if consistency and consistency.contour and not consistency.contour.supervised:
+        targets[0] = targets[0].changed(lambda values: torch.cat([0 * values[:reserved], values[reserved:]]))
+    targets = [target[:size] for target in targets]
 
     student.optimizer.zero_grad(set_to_none=True)
     with kit.hardware.autocast(), kit.dropout.active(size, moment.generator) if kit.dropout else nullcontext():
         outputs = student.network(images[:size])
     outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
 
-    loss = student.loss(outputs, given[:size], recompute=filled is not None)
+    loss, *on_completed = student.loss(outputs, targets[:2])
     moment.measurements["marginal"] = loss.detach()
-    if completion and filled is not None:
-        completion_loss = student.loss(outputs, filled[:size], recompute=True)
-        moment.measurements["completion"] = completion_loss.detach()
-        loss = loss + completion.weight * completion_loss
+    if completion and on_completed:
+        moment.measurements["completion"] = on_completed[0].detach()
+        loss = loss + completion.weight * on_completed[0]
     if kit.consistency and lesson:
+        lesson = replace(lesson, gate=lesson.gate & bool(reserved))
         loss = loss + kit.consistency.loss(outputs[0][asked], lesson, moment)
     if kit.adversarial:
-        loss = loss + kit.adversarial.loss(outputs[0], (whole or given)[:size], moment)
+        loss = loss + kit.adversarial.loss(outputs[0], targets[-1], moment)
     moment.measurements["loss"] = loss.detach()
 
     (loss if student.scaler is None else student.scaler.scale(loss)).backward()
     # Before the student's optimiser, whose scaler waits for the GPU: until then, queueing this work costs no time.
     if kit.adversarial:
-        kit.adversarial.learn(outputs[0], (whole or given)[:size], moment)
+        kit.adversarial.learn(outputs[0], targets[-1], moment)
     _descend(student)
 
 
-def _withheld(target: Target, samples: int) -> Target:
-    """The target with nothing known about its first samples."""
-    probabilities, known = target.probabilities.clone(), target.known.clone()
-    probabilities[:samples], known[:samples] = 0, False
-    return replace(target, probabilities=probabilities, known=known)
+def _drawn_distortion(kit: Kit, images: Tensor, reserved: int, moment: Moment) -> DrawnDistortion | None:
+    """The recipe's distortion is for the supervised samples, and consistency says whether its own get one."""
+    settings, consistency = kit.recipe.distortion, kit.recipe.consistency
+    start = 0 if consistency and consistency.distorted else reserved
+    stop = len(images) if settings else reserved
+    if start >= stop:
+        return None
+    scans = images[:, : len(kit.scales.mean)]
+    return draw_distortion(settings or Distortion(), scans.shape, slice(start, stop), moment)
+
+
+def _show(moment: Moment, image_name: str, images: Tensor, labels_name: str, target: Target, sample: int) -> None:
+    if moment.pictures is not None:
+        moment.show(image_name, images[sample])
+        moment.show(labels_name, target[sample : sample + 1].probabilities[0])
 
 
 def _descend(student: Student) -> None:

@@ -4,11 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnunet_ramp.functional.target import exclusive_target
-from nnunet_ramp.functional.views import Movement, smooth_field, student_view
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.functional.views import ChannelScales, Movement, smooth_field, student_view
 from nnunet_ramp.ingredients.context import Moment
 from nnunet_ramp.ingredients.distortion import draw_distortion
 from nnunet_ramp.recipe.settings import Distortion
+from tests.support.targets import AB, target_of
 
 
 def moment(seed=0):
@@ -16,7 +17,15 @@ def moment(seed=0):
 
 
 def draw_movement(settings, shape, unmoved, moment):
-    return Movement.along(smooth_field(draw_distortion(settings, shape, unmoved, moment).movement, shape[2:]))
+    drawn = draw_distortion(settings, shape, slice(unmoved, None), moment)
+    return Movement.along(smooth_field(drawn.movement * drawn.chosen, shape[2:]))
+
+
+def distorted(images, settings, mean=0.0, deviation=1.0, masked=False):
+    """With the first channel as the only scan."""
+    scales = ChannelScales(*(torch.tensor(value).view(1, 1, 1) for value in (mean, deviation, masked)))
+    drawn = draw_distortion(settings, images[:, :1].shape, slice(None), moment())
+    return student_view(images, [], [], None, drawn, scales)[0]
 
 
 def test_a_movement_worked_out_by_hand():
@@ -35,15 +44,16 @@ def test_a_smooth_field_is_linear_between_its_corners():
 
 @given(seed=st.integers(0, 1000), space=st.lists(st.integers(6, 12), min_size=2, max_size=3))
 def test_labels_and_what_is_known_stay_on_their_voxels(seed, space):
-    # The image shows the state of each voxel: background, structure 1 or 2, ignored, or 2 not known.
+    # The image shows the state of each voxel: background, structure a, out of b's range, ignored, or background.
     image = torch.randint(5, (2, 1, *space), generator=torch.Generator().manual_seed(seed))
-    known = torch.cat([torch.ones_like(image, dtype=torch.bool), image != 4], 1)
-    target = exclusive_target(image % 4, None, known, ignore=3)
+    labels = torch.where(image == 4, 0, image * (image != 2))
+    absent = [{"b": sample[0] == 2} for sample in image]
+    target = target_of(labels, ["a", "a"], LabelScheme(AB.values, 3), absent=absent)
     movement = draw_movement(Distortion(shift=0.3, bend=0.2), image.shape, 0, moment(seed))
-    seen, moved, inside = movement.of_values(image), movement.of_target(target), movement.inside
-    assert torch.equal(moved.probabilities.bool(), torch.cat([seen == 1, seen == 2], 1))
-    assert torch.equal(moved.counted & inside, (seen != 3) & inside)
-    assert torch.equal(moved.known[:, 1:] & inside, (seen != 4) & inside)
+    seen, moved, inside = movement.of_values(image), target.changed(movement.of_values), movement.inside
+    assert torch.equal(moved.probabilities[:, :1].bool(), seen == 1)
+    assert torch.equal(moved.counted, (seen != 3) & inside)
+    assert torch.equal(moved.known[:, 1:], seen == 2)
 
 
 def test_the_leading_samples_stay_and_thick_slices_move_only_in_their_plane():
@@ -60,9 +70,25 @@ def test_the_leading_samples_stay_and_thick_slices_move_only_in_their_plane():
 
 def test_shading_varies_slowly_and_spares_the_labels_of_a_previous_stage():
     only_shading, images = Distortion(min_gamma=1, max_gamma=1, gain=0, noise=0), torch.zeros(200, 2, 64, 64)
-    seen, _ = student_view(images, [], None, draw_distortion(only_shading, images[:, :1].shape, 0, moment()))
+    seen = distorted(images, only_shading)
     shading, previous_stage = seen.split(1, 1)
     assert not previous_stage.any()
     # At a corner it is the drawn value itself: N(0, 1) times U(0, 0.7).
     assert shading[:, 0, ::63, ::63].std() == pytest.approx(0.7 / 3**0.5, rel=0.15)
     assert shading.diff().std() < 0.1 * shading.std()
+
+
+def test_what_lies_outside_the_nonzero_mask_stays_zero():
+    images = torch.randn(4, 1, 16, 16, generator=torch.Generator().manual_seed(0)) * (torch.arange(16) < 8)
+    in_place = Distortion(shift=0, bend=0)
+    assert torch.equal(distorted(images, in_place, masked=True) == 0, images == 0)
+    assert distorted(images, in_place).all()
+
+
+def test_strengths_are_relative_to_the_channels_scale():
+    z_scores, in_place = (
+        torch.randn(4, 1, 16, 16, generator=torch.Generator().manual_seed(0)),
+        Distortion(shift=0, bend=0),
+    )
+    in_own_units = distorted(0.5 + 0.2 * z_scores, in_place, mean=0.5, deviation=0.2)
+    torch.testing.assert_close(in_own_units, 0.5 + 0.2 * distorted(z_scores, in_place), atol=1e-4, rtol=0)

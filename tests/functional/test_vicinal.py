@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnunet_ramp.functional.target import exclusive_target
 from nnunet_ramp.functional.vicinal import vicinal_example
+from tests.support.targets import ABC, target_of
 
 
 @pytest.mark.parametrize("space", [(1, 3), (3, 1, 1)])
@@ -29,7 +29,7 @@ def test_no_weight_makes_a_structure_fade(seed, alpha):
     labels = torch.from_numpy(random.integers(2, size=(3, 5, 5)) * np.arange(1, 4).reshape(3, 1, 1))
     weights = torch.from_numpy(np.r_[0, random.dirichlet([alpha] * 3)])
     _, shares = vicinal_example(torch.rand(3, 2, 5, 5), labels, weights, torch.ones(3))
-    target = exclusive_target(labels[None], shares[None], torch.ones((1, 3, 1, 1), dtype=torch.bool), None)
+    target = target_of(labels[None], ["abc"], ABC, shares[None])
     assert torch.allclose(target.remainder[0, 0], (labels == 0).all(0).float(), atol=1e-6)
     assert not target.probabilities[0][labels == 0].any()
 

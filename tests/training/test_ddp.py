@@ -8,9 +8,28 @@ from pathlib import Path
 import torch
 from torch import distributed
 
+from nnunet_ramp.functional.marginal import DeepMarginalLoss
+from nnunet_ramp.ingredients.context import batch_mean, over_ranks
 from nnunet_ramp.storage.folders import Dataset
 from tests.support import phantoms
+from tests.support.targets import AB, target_of
 from tests.training.trainers import FLAT, SOLID, checkpoint_in, fold_folder, short, weights_of
+
+
+def gradients(samples, wrap=lambda network: network):
+    """Of a batch with one labelled and one unlabelled sample, under per-sample and batch Dice."""
+    found = []
+    for batch_dice in (False, True):
+        torch.manual_seed(0)
+        network, images = torch.nn.Conv2d(1, 3, 1), torch.randn(2, 1, 4, 4)
+        target = target_of(torch.randint(2, (2, 1, 4, 4)) * torch.tensor([1, 0]).view(2, 1, 1, 1), ["a", ""], AB)
+        logits = (wrapped := wrap(network))(images[samples])
+        loss = DeepMarginalLoss([1.0], batch_dice, rescue_weight=0.5, over_ranks=over_ranks)(
+            [logits], [target[samples]]
+        )
+        (loss[0] + batch_mean(logits[:, :1].square(), images[samples] > 0.5)).backward()
+        found.append(next(wrapped.parameters()).grad)
+    return found
 
 
 def train_as_rank(rank, folder):
@@ -18,6 +37,7 @@ def train_as_rank(rank, folder):
     from nnunetv2.run.run_training import get_trainer_from_args
 
     distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    torch.save(gradients(slice(rank, rank + 1), torch.nn.parallel.DistributedDataParallel), f"{folder}/{rank}.pth")
     stock.DDP = lambda network, device_ids: torch.nn.parallel.DistributedDataParallel(network)
     for dataset in (FLAT, SOLID):
         trainer = get_trainer_from_args(str(dataset), "ranks", "all", "nnUNetTrainerRAMP_Full")
@@ -29,7 +49,7 @@ def train_as_rank(rank, folder):
     distributed.destroy_process_group()
 
 
-def test_all_networks_stay_in_step_also_at_one_sample_per_rank(planned, tmp_path):
+def test_all_networks_stay_in_step_and_the_gradient_is_that_of_one_device(planned, tmp_path):
     for dataset in (FLAT, SOLID):
         short(dataset, "steps_per_epoch=4", "teacher.consistency.passes=2", name="ranks")
 
@@ -48,6 +68,8 @@ def test_all_networks_stay_in_step_also_at_one_sample_per_rank(planned, tmp_path
     finally:
         for rank in ranks:
             rank.kill()
+    for rank in (0, 1):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pth"), gradients(slice(2)))
     for dataset, batch_size in ((FLAT, 3), (SOLID, 1)):
         first, second = (torch.load(tmp_path / f"{dataset}-{rank}.pth") for rank in (0, 1))
         assert (first[0], second[0]) == (batch_size, batch_size)

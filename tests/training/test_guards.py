@@ -1,8 +1,10 @@
-"""What stops a training before it starts."""
+"""What stops a training, and what keeps a running one from harm."""
 
+import errno
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,12 +14,13 @@ from PIL import Image
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.folders import Dataset
 from tests.support import phantoms, stock
-from tests.training.trainers import FLAT, FULL, trainer_for
+from tests.training.trainers import FLAT, FULL, checkpoint_in, fold_folder, short, trainer_for
 
 
 def test_a_complete_dataset_without_a_table_trains_as_fully_labelled_on_stock_folds(planned):
     trainer = trainer_for(FULL, fold=2)
-    assert (trainer.run.recipe.vicinal, trainer.run.recipe.teacher) == (None, None)
+    assert {record.annotated for record in trainer.run.table.cases.values()} == {phantoms.STRUCTURES}
+    assert (trainer.run.recipe.distortion, trainer.run.recipe.teacher) == (None, None)
     assert trainer.do_split()[1] == generate_crossval_split([f"case_00{n}" for n in range(5)])[2]["val"]
 
 
@@ -92,3 +95,39 @@ def test_a_users_own_split_is_checked(planned, train, val, message):
     (Dataset.find(FLAT).preprocessed / "splits_final.json").write_text(json.dumps([split]))
     with pytest.raises(RampError, match=message):
         trainer_for(FLAT, fold=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"continue_training": True}])
+def test_a_fold_that_is_being_trained_cannot_be_started_again(planned, options):
+    live = trainer_for(FLAT, "_Marginal")
+    live.draws, end = False, live.on_train_end
+
+    def meet_a_second_start():
+        with pytest.raises(RampError, match="Another process is training"):
+            stock.train(FLAT, live.configuration_name, "all", "nnUNetTrainerRAMP_Marginal", **options)
+        end()
+
+    live.on_train_end = meet_a_second_start
+    live.run_training()
+    folder = Path(live.output_folder)
+    assert {path.name for path in folder.glob("**/*.pth")} == {"checkpoint_best.pth", "checkpoint_final.pth"}
+    assert not (folder / "earlier").exists()
+
+
+def test_a_full_disk_is_named_and_leaves_a_run_that_resumes(planned, monkeypatch):
+    name, write = short(FLAT, "epochs=3"), Path.write_bytes
+    folder = fold_folder(FLAT, name, 0)
+
+    def until_full(path, content):
+        if (folder / "checkpoint_latest.pth").exists():
+            write(path, content[:1000])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", until_full)
+        with pytest.raises(RampError, match="is full"):
+            stock.train(FLAT, name)
+    assert [path.name for path in folder.glob("*.pth")] == ["checkpoint_latest.pth"]
+    stock.train(FLAT, name, continue_training=True)
+    assert checkpoint_in(folder)["ramp"]["kit"]["steps_done"] == 6

@@ -1,6 +1,7 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from nnunet_ramp.training.data.batch import Sample, unpacked
 from nnunet_ramp.training.data.donors import DonorPool
 from nnunet_ramp.training.data.loader import TrainingLoader, balanced_chances
 from nnunet_ramp.training.data.preprocessed import Case, Frame, Location, Span
-from nnunet_ramp.training.dataset_facts import situation_of
+from nnunet_ramp.training.dataset_facts import facts_of
 from tests.support import phantoms, stock
 from tests.training.trainers import FLAT, started
 
@@ -23,7 +24,7 @@ WHOLE = np.zeros(3), np.ones(3)
 
 def case(key, annotated, presence=None, spans=None, lies=(0.0, 1.0), first_half=(0.5, 0.5, 0.5)):
     record = CaseRecord(source="s", annotated=annotated, presence=presence or {})
-    frame = Frame(np.full(3, 10.0), np.zeros(3), np.ones(3))
+    frame = Frame(np.full(3, 10.0), np.zeros(3), np.ones(3), np.full(3, 10.0))
     location = lies and Location(np.full(3, lies[0]), np.full(3, lies[1]), np.array(first_half))
     return Case(key, record, frame, dict.fromkeys(record.outlined, location) if lies else {}, spans or {})
 
@@ -75,7 +76,8 @@ def test_what_is_known_to_be_present_comes_from_a_case_that_holds_it_there():
 )
 def test_masks_tell_whether_a_structure_is_one_sided(halves, one_sided):
     cases = [case("", ("a",), first_half=(1, 0.5, half)) for half in halves]
-    assert situation_of(cases, cases, LabelScheme({"a": (1,)}), 2, False).one_sided == one_sided
+    flat = SimpleNamespace(patch_size=[8, 8], batch_size=2, previous_stage_name=None)
+    assert facts_of(cases, cases, LabelScheme({"a": (1,)}), flat).one_sided == one_sided
 
 
 class KeysOnly:
@@ -123,8 +125,9 @@ def test_a_case_counts_by_its_rarest_structure():
 def test_the_warm_up_has_its_share_and_ends(planned):
     trainer = started(FLAT, "", "vicinal.share=0.5", "vicinal.until=0.5")
     batches = [next(trainer.dataloader_train) for _ in range(10)]
-    assert all(batch["known"][3:].all() for batch in batches)
-    assert not all(batch["known"][:3].all() for batch in batches)
+    known = torch.stack([unpacked(batch, trainer.device).target.known for batch in batches])
+    assert known[:, 3:].all()
+    assert not known[:, :3].all()
     for batch in batches[:2]:
         trainer.train_step(batch)
     assert all("shares" not in next(trainer.dataloader_train) for _ in range(5))
@@ -161,7 +164,7 @@ def batches_without_intensity_changes(base, suffix, count):
     loader = build_loaders(trainer, trainer.run)[0]
     finish = loader._cutter._augmentation.finish
     finish.transforms = [step for step in finish.transforms if type(step).__name__ != "RandomTransform"]
-    return [unpacked(next(loader), trainer.run.scheme, trainer.device) for _ in range(count)]
+    return [unpacked(next(loader), trainer.device) for _ in range(count)]
 
 
 @pytest.mark.parametrize("base", ["2d", "3d_fullres"])
@@ -169,7 +172,7 @@ def test_slice_ranges_follow_transposing_cropping_resampling_and_augmentation(wo
     write_slabs(with_ranges=True)
     batches = batches_without_intensity_changes(base, "_Marginal", 25)
     images = torch.cat([batch.images for batch in batches])[:, 0]
-    known = torch.cat([batch.target.known.expand_as(batch.target.probabilities) for batch in batches])
+    known = torch.cat([batch.target.known for batch in batches])
     marked = torch.cat([batch.target.probabilities for batch in batches])
     for index, intensity in enumerate([2, 3]):
         inside = (images - intensity).abs() < 0.01
@@ -191,3 +194,12 @@ def test_vicinal_examples_take_the_same_relative_place_under_one_transform(works
     assert ((images > 1.4) & (marked.sum(1) == 0)).sum() / (marked.sum(1) > 0).sum() < 0.03
     assert (marked > 0).all(1).sum() / (marked.sum(1) > 0).sum() < 0.03
     assert [images[marked[:, index] == 1].median().item() for index in (0, 1)] == pytest.approx([2, 3], abs=0.1)
+
+
+def test_a_channel_that_nnunet_does_not_standardise_is_measured(planned):
+    write_slabs(with_ranges=False)
+    stock.plan_and_preprocess(9, ["3d_fullres"])
+    # Half of the voxels are 1, a fifth 2 and the rest 3, less a margin of ones.
+    scales = started(9, base="3d_fullres").kit.scales
+    assert (scales.mean.item(), scales.deviation.item()) == pytest.approx((1.9, 0.87), abs=0.1)
+    assert (started(FLAT).kit.scales.mean.item(), started(FLAT).kit.scales.deviation.item()) == (0, 1)

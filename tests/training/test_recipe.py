@@ -7,10 +7,11 @@ from typer.testing import CliRunner
 from nnunet_ramp.annotation.sides import named_for_a_side
 from nnunet_ramp.cli import app
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.recipe.adaptation import Situation, adapted
+from nnunet_ramp.recipe.adaptation import DatasetFacts, adapted
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import DEFAULT, Recipe
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.trainers import nnUNetTrainerRAMP_Full
 from nnunet_ramp.training.configure import configure
 from tests.support import phantoms, stock
 from tests.training.trainers import FLAT, short, trainer_for
@@ -65,6 +66,7 @@ def test_only_the_default_trainer_may_change_its_ingredients(setting):
 def test_named_trainers_may_switch_what_they_are_not_named_for(planned):
     assert trainer_for(FLAT, "_Vicinal", "rotation_limit=off").run.recipe.rotation_limit is None
     assert trainer_for(FLAT, "_Marginal", "rotation_limit=on").run.recipe.rotation_limit.degrees == 15
+    assert trainer_for(FLAT, "_Marginal", "muon=on").run.recipe.muon
     assert trainer_for(FLAT, "_Full", "vicinal.alpha=2").run.recipe.vicinal.alpha == 2
     with pytest.raises(RampError, match="are fixed"):
         trainer_for(FLAT, "_Vicinal", "vicinal=off")
@@ -87,39 +89,45 @@ def test_configure_suggests_a_fold_that_the_dataset_has(planned, changes, fold):
 
 
 @pytest.mark.parametrize(
-    ("situation", "teacher"),
+    ("facts", "teacher"),
     [
-        (Situation(0, 9, 0, 3), True),
-        (Situation(9, 0, 0, 1), False),
-        (Situation(8, 0, 992, 1), True),
-        (Situation(0, 9, 0, 3, regions=True), True),
-        (Situation(0, 9, 0, 3, cascade=True), True),
+        (DatasetFacts(0, 9, 0, 3), True),
+        (DatasetFacts(9, 0, 0, 1), False),
+        (DatasetFacts(8, 0, 992, 1), True),
+        (DatasetFacts(0, 9, 0, 3, regions=True), True),
+        (DatasetFacts(0, 9, 0, 3, cascade=True), True),
     ],
 )
-def test_the_default_adapts(situation, teacher):
-    recipe, notes = adapted(DEFAULT, situation, (), "T")
-    assert {part is not None for part in (recipe.prior, recipe.distortion, recipe.teacher)} == {teacher}
+def test_the_default_adapts(facts, teacher):
+    recipe, notes = adapted(DEFAULT, facts, (), "T")
+    assert {part is not None for part in (recipe.balance, recipe.distortion, recipe.teacher)} == {teacher}
+    assert None not in (recipe.muon, recipe.rescue, recipe.prior)
     assert any(note.startswith(f"Teacher: {'on' if teacher else 'off'}") for note in notes)
 
 
 def test_rotations_are_limited_only_where_anatomy_has_sides_and_labels_are_missing():
-    def limit(situation):
-        return adapted(DEFAULT, situation, (), "T")[0].rotation_limit
+    def limit(facts):
+        return adapted(DEFAULT, facts, (), "T")[0].rotation_limit
 
-    assert limit(Situation(0, 9, 0, 3, one_sided=("lung",))).degrees == 15
-    assert limit(Situation(0, 9, 0, 3)) is None
-    assert limit(Situation(9, 0, 0, 1, one_sided=("lung",))) is None
+    assert limit(DatasetFacts(0, 9, 0, 3, one_sided=("lung",))).degrees == 15
+    assert limit(DatasetFacts(0, 9, 0, 3)) is None
+    assert limit(DatasetFacts(9, 0, 0, 1, one_sided=("lung",))) is None
 
 
 def test_the_discriminator_gets_complete_targets_or_is_refused():
-    seven = Situation(0, 70, 0, 7)
+    seven = DatasetFacts(0, 70, 0, 7)
     recipe, _ = adapted(with_settings("vicinal=on", "adversarial=on", recipe=Recipe()), seven, ["vicinal"], "T")
     assert recipe.vicinal.max_cases == 7
     without_teacher = with_settings("adversarial=on", "teacher=off")
-    assert adapted(without_teacher, seven, (), "T")[0].vicinal == recipe.vicinal
-    for situation, keep in ((seven, ["vicinal"]), (Situation(0, 70, 0, 7, regions=True), [])):
-        with pytest.raises(RampError, match="needs complete targets"):
-            adapted(without_teacher, situation, keep, "T")
+    with pytest.raises(RampError, match="needs complete targets"):
+        adapted(without_teacher, seven, (), "T")
+
+
+def test_the_full_trainer_has_every_ingredient_that_the_dataset_allows():
+    full = nnUNetTrainerRAMP_Full.recipe
+    recipe = adapted(full, DatasetFacts(0, 9, 0, 3), (), "T")[0]
+    assert all([recipe.vicinal.weak_labels, recipe.adversarial, recipe.consistency.contour, recipe.completion])
+    assert adapted(full, DatasetFacts(0, 9, 0, 3, regions=True), (), "T")[0].vicinal is None
 
 
 @pytest.mark.parametrize("name", ["left_lung", "Lung_R", "kidneyLeft", "LV", "Parotid L", "rightkidney", "Femur_Lt"])

@@ -13,6 +13,7 @@ from tests.support import phantoms, stock
 from tests.training.trainers import (
     FLAT,
     SUFFIXES,
+    Killed,
     checkpoint_in,
     fold_folder,
     log_of,
@@ -22,10 +23,6 @@ from tests.training.trainers import (
     trainer_for,
     weights_of,
 )
-
-
-class Killed(BaseException):
-    pass
 
 
 def run_on(trainer, batches, stop_after=None):
@@ -63,16 +60,19 @@ def test_a_run_keeps_the_defaults_that_it_began_under(planned, monkeypatch):
     loader = started(FLAT).dataloader_train
     batches = [next(loader) for _ in range(6)]
     with monkeypatch.context() as release:
-        earlier = {"balance": False, "vicinal": True, "teacher": {"decay": 0.99, "completion": {"weight": 0.4}}}
+        teacher = {"decay": 0.99, "completion": {"weight": 0.4}, "consistency": {"distorted": False, "passes": 2}}
+        earlier = {"muon": False, "rescue": False, "balance": False, "vicinal": True, "teacher": teacher}
         release.setattr(nnUNetTrainerRAMP, "recipe", overridden(DEFAULT, earlier))
         unbroken = trainer_for(FLAT, "", "epochs=3", name="unbroken")
         run_on(unbroken, batches)
         with pytest.raises(Killed):
             run_on(trainer_for(FLAT, "", "epochs=3"), batches, stop_after=3)
-    # Version 0.1.0 did not know the balance.
+    # As version 0.1.0 wrote it.
     folder = fold_folder(FLAT, short(FLAT, "epochs=3"))
     checkpoint = checkpoint_in(folder, "latest")
-    del checkpoint["ramp"]["recipe"]["balance"]
+    checkpoint["ramp"]["format"], recipe = 1, checkpoint["ramp"]["recipe"]
+    del recipe["balance"], recipe["muon"], recipe["rescue"], recipe["bfloat16"]
+    del recipe["teacher"]["consistency"]["distorted"]
     torch.save(checkpoint, folder / "checkpoint_latest.pth")
 
     def resumed():
@@ -85,20 +85,34 @@ def test_a_run_keeps_the_defaults_that_it_began_under(planned, monkeypatch):
         run_on(resumed(), batches, stop_after=5)
     run_on(again := resumed(), batches)
     assert torch.equal(weights_of(again)["student"], weights_of(unbroken)["student"])
+    assert isinstance(again.optimizer, torch.optim.SGD)
     assert "keeps its own" in log_of(again.output_folder)
 
 
-def test_a_kill_while_saving_leaves_a_run_that_resumes(planned, monkeypatch):
-    name, real_save = short(FLAT, "epochs=3"), torch.save
+def test_a_run_goes_on_though_its_settings_would_no_longer_start_one(planned, monkeypatch):
+    """Up to 0.2.1, the discriminator brought vicinal examples along."""
+    phantoms.write_dataset(7)
+    stock.plan_and_preprocess(7)
+    name = short(7, "epochs=1", "adversarial=on", "teacher=off")
+    with monkeypatch.context() as release:
+        release.setattr(nnUNetTrainerRAMP, "recipe", overridden(DEFAULT, {"vicinal": True}))
+        stock.train(7, name)
+    stock.train(7, name, only_run_validation=True)
+    with pytest.raises(RampError, match="needs complete targets"):
+        stock.train(7, name)
 
-    def save_half(checkpoint, path):
-        real_save(checkpoint, path)
-        if checkpoint["current_epoch"] == 2:
-            Path(path).write_bytes(Path(path).read_bytes()[:1000])
+
+def test_a_kill_while_saving_leaves_a_run_that_resumes(planned, monkeypatch):
+    name, write = short(FLAT, "epochs=3"), Path.write_bytes
+
+    def save_half(path, content):
+        write(path, content)
+        if path.suffix == ".pth" and torch.load(path, weights_only=False)["current_epoch"] == 2:
+            write(path, content[:1000])
             raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
-        patch.setattr(torch, "save", save_half)
+        patch.setattr(Path, "write_bytes", save_half)
         stock.train(FLAT, name)
     assert checkpoint_in(fold_folder(FLAT, name, 0), "latest")["current_epoch"] == 1
     stock.train(FLAT, name, continue_training=True)

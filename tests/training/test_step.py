@@ -6,12 +6,13 @@ from nnunetv2.run.run_training import get_trainer_from_args
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnunet_ramp.adapter.base import RampTrainer
-from nnunet_ramp.functional.target import exclusive_target
+from nnunet_ramp.ingredients.consistency import Lesson
 from nnunet_ramp.ingredients.context import Hardware
 from nnunet_ramp.ingredients.teacher import MeanTeacher
 from nnunet_ramp.recipe.overrides import flattened
 from nnunet_ramp.training import step
 from nnunet_ramp.training.data.batch import unpacked
+from tests.support.targets import ABC, target_of
 from tests.training.trainers import FLAT, FULL, SOLID, SUFFIXES, started, stepped, trainer_for, weights_of
 
 EVERYTHING = ["adversarial=on", "teacher.consistency.contour=on", "teacher.consistency.passes=2"]
@@ -19,14 +20,15 @@ EVERYTHING += ["vicinal=on", "rotation_limit=on", "teacher.completion.min_dice=0
 
 
 def test_with_everything_off_a_step_is_stock_nnunets(planned):
-    ours = started(FULL)
+    ours = started(FULL, "_Marginal")
     stock = get_trainer_from_args(str(FULL), ours.configuration_name, "all", device=torch.device("cpu"))
     stock.initialize()
     stock.network.load_state_dict(ours.network.state_dict())
     for _ in range(3):
         batch = next(ours.dataloader_train)
+        labels = (unpacked(batch, ours.device).target.probabilities * torch.arange(1, 4).view(3, 1, 1)).sum(1, True)
         target = [
-            torch.nn.functional.interpolate(batch["labels"].float(), scale_factor=scale, mode="nearest-exact")
+            torch.nn.functional.interpolate(labels, scale_factor=scale, mode="nearest-exact")
             for scale in stock._get_deep_supervision_scales()
         ]
         expected = stock.train_step({"data": batch["data"], "target": target})["loss"]
@@ -64,7 +66,9 @@ def test_each_optimiser_moves_only_its_own_network(planned, moving):
         n: trainer.kit.saved[n].optimizer for n in ("noise", "discriminator")
     }
     for name, optimiser in optimisers.items():
-        optimiser.param_groups[0]["lr"] *= name == moving
+        for group in optimiser.param_groups:
+            group["lr"] *= name == moving
+    trainer.lr_scheduler = None
     before = weights_of(trainer)
     stepped(trainer, 2)
     after = weights_of(trainer)
@@ -81,9 +85,7 @@ def test_a_network_starts_at_the_prior(planned, dataset):
 def test_the_teacher_leaves_a_structure_open_until_it_has_learnt_it(planned):
     kit = started(FLAT).kit
     truth = torch.tensor([0, 1, 2, 3]).expand(3, 1, 1, 4)
-    given = exclusive_target(
-        truth * (truth == torch.arange(1, 4).view(3, 1, 1, 1)), None, torch.eye(3).bool()[..., None, None], None
-    )
+    given = target_of(truth * (truth == torch.arange(1, 4).view(3, 1, 1, 1)), "abc", ABC)
 
     def completed(predicted):
         logits = 9.0 * torch.nn.functional.one_hot(torch.tensor(predicted), 4).T.expand(3, 4, 4)[:, :, None]
@@ -113,6 +115,14 @@ CHANGES = {
     "mirroring": "on",
     "epochs": 3,
     "steps_per_epoch": 3,
+    "muon.learning_rate": 0.1,
+    "muon.weight_decay": 1,
+    "muon.warm_up": 0.9,
+    "muon.full_rate_steps": 1,
+    "rescue.weight": 2,
+    "rescue.below": 0.1,
+    "teacher.consistency.distorted": "off",
+    "teacher.consistency.contour.supervised": "on",
     "prior.foreground": 0.5,
     "teacher.completion.min_dice": 1,
     "rotation_limit.degrees": 90,
@@ -152,8 +162,8 @@ def test_every_setting_changes_the_result(planned):
         stepped(trainer)
         return torch.cat(list(weights_of(trainer).values()))
 
-    # Weak labels, the balance and the number of validation steps have tests of their own.
-    elsewhere = {"vicinal.weak_labels", "balance.power", "validation_steps", "teacher.consistency.noise"}
+    # Weak labels, the balance, bfloat16 and the number of validation steps have tests of their own.
+    elsewhere = {"vicinal.weak_labels", "balance.power", "validation_steps", "teacher.consistency.noise", "bfloat16"}
     recipe = trainer_for(FLAT, "", *EVERYTHING).run.recipe
     assert {key for key, _ in flattened(recipe.model_dump())} == {*CHANGES, *elsewhere}
     unchanged = result(*EVERYTHING)
@@ -165,14 +175,14 @@ def test_every_setting_changes_the_result(planned):
 
 
 def test_contour_noise_reaches_only_the_open_samples_and_those_are_not_supervised(planned):
-    trainer = started(FLAT, "_ContourNoise")
-    batch = unpacked(next(trainer.dataloader_train), trainer.run.scheme, trainer.device)
+    trainer = started(FLAT, "_ContourNoise", "teacher.consistency.distorted=off")
+    batch = unpacked(next(trainer.dataloader_train), trainer.device)
     seen = {}
     trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
 
-    def loss(outputs, target, recompute):
-        seen["known"] = target.known.flatten(1).any(1)
-        return trainer.loss(outputs, target)
+    def loss(outputs, targets):
+        seen["known"] = targets[0].known.flatten(1).any(1)
+        return trainer.loss(outputs, targets)
 
     step.train_step(
         step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()
@@ -187,21 +197,21 @@ def test_contour_noise_reaches_only_the_open_samples_and_those_are_not_supervise
 def test_the_student_gets_labels_that_lie_on_its_view(planned, dataset, suffix):
     plain = [f"distortion.{name}" for name in ("shading=0", "min_gamma=1", "max_gamma=1", "gain=0", "noise=0")]
     trainer = started(dataset, suffix, "teacher.completion.start=0", *plain)
-    batch = unpacked(next(trainer.dataloader_train), trainer.run.scheme, trainer.device)
+    batch = unpacked(next(trainer.dataloader_train), trainer.device)
     batch.images[:] = 10 * (batch.target.probabilities.sum(1, keepdim=True) > 0)
     seen, targets = {}, []
     trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
 
-    def loss(outputs, target, recompute):
-        targets.append(target.probabilities.sum(1, keepdim=True) > 0)
-        return trainer.loss(outputs, target)
+    def loss(outputs, both):
+        targets.extend(target.probabilities.sum(1, keepdim=True) > 0 for target in both)
+        return trainer.loss(outputs, both)
 
     step.train_step(
         step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()
     )
     (given, completed), marked = targets, seen["images"][:, :1] > 5
     assert not torch.equal(marked, batch.images[: batch.size, :1] > 5)
-    assert torch.equal(given[batch.open :], marked[batch.open :])
+    assert torch.equal(given, marked)
     assert completed[marked].all()
 
 
@@ -218,6 +228,40 @@ def test_autocast_with_a_gradient_scaler(planned, monkeypatch, dataset, precisio
     assert all(value.dtype == torch.float32 for value in first.values())
     assert first["loss"].item() == pytest.approx(exact["loss"].item(), abs=0.05)
     assert all(after.isfinite().all() and not after.equal(before[name]) for name, after in weights_of(trainer).items())
+
+
+@pytest.mark.parametrize(
+    ("native", "setting", "precision"),
+    [(True, "on", torch.bfloat16), (True, "off", torch.float32), (False, "on", torch.float32)],
+)
+def test_a_cpu_trains_in_bfloat16_where_it_has_that(planned, monkeypatch, native, setting, precision):
+    monkeypatch.setattr("nnunet_ramp.adapter.base.cpu_has_bfloat16", lambda: native)
+    trainer, types = started(FLAT, "", f"bfloat16={setting}"), set()
+    trainer.network.register_forward_hook(lambda _, __, outputs: types.add(outputs[0].dtype))
+    assert stepped(trainer, 1)[0]["loss"].isfinite()
+    assert types == {precision}
+
+
+def test_a_torch_without_distributed_trains(planned, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    monkeypatch.delattr(torch.distributed, "is_initialized")
+    assert stepped(started(FLAT, "_Full"))[-1]["completion"].isfinite()
+
+
+def test_the_teachers_lesson_lies_on_the_students_distorted_view(planned):
+    trainer = started(FLAT, "_MeanTeacher")
+    batch = unpacked(next(trainer.dataloader_train), trainer.device)
+    batch.images[:] = 100 * (batch.images > 0)
+    seen, term = {}, trainer.kit.consistency
+    bright = (batch.images[: batch.open] > 0).float()
+    term.prepare = lambda images, *_: Lesson(images, bright, torch.ones_like(bright, dtype=torch.bool), False)
+    term.loss = lambda logits, lesson, moment: seen.update(lesson=lesson) or 0
+    trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
+    student = step.Student(trainer.network, trainer.loss, trainer.optimizer)
+    step.train_step(student, trainer.kit, batch, trainer.kit.next_moment())
+    assert not torch.equal(seen["lesson"].probabilities, bright)
+    assert torch.equal(seen["lesson"].probabilities > 0, seen["images"][: batch.open] > 50)
+    assert torch.equal(seen["images"][batch.open :], batch.images[batch.open :])
 
 
 def test_compiled_networks_train_as_the_plain_ones_do(planned, monkeypatch):
@@ -252,6 +296,7 @@ def test_a_step_reads_no_value_back_to_the_host(planned):
     trainer = started(FLAT, "_Full", "teacher.completion.start=0")
     for name in ("noise", "discriminator"):
         trainer.kit.saved[name].optimizer.param_groups[0]["fused"] = True  # As on a GPU.
+    trainer.optimizer.param_groups[1]["fused"] = True  # On a GPU, AdamW's count of steps stays on the host.
     batch = next(trainer.dataloader_train)
     with Watch():
         trainer.train_step(batch)

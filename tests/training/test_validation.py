@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.training.data.batch import unpacked
 from tests.support import phantoms, stock
 from tests.training.trainers import FLAT, FULL, checkpoint_in, fold_folder, log_of, short, started, trainer_for
 
@@ -45,7 +46,7 @@ def test_a_perfect_model_scores_one_and_its_predictions_are_not_masked(planned):
 
 def unshifted(batch):
     """Patches centred on a structure are shifted, and `Perfect` would take the wrong side: leave them out."""
-    return batch | {name: batch[name][:4] for name in ("data", "labels", "known")}
+    return batch | {name: batch[name][:4] for name in ("data", "codes")}
 
 
 def test_an_epoch_with_nothing_to_score_does_not_freeze_the_best_checkpoint(planned):
@@ -68,7 +69,8 @@ def test_model_labelled_structures_are_trained_on_and_never_scored(planned):
     def views(loader):
         batches = [next(loader) for _ in range(10)]
         rows = [(batch, row) for batch in batches for row, key in enumerate(batch["keys"]) if key == "case_009"]
-        return {(bool(batch["known"][row, 2]), bool((batch["labels"][row] == 3).any())) for batch, row in rows}
+        targets = [unpacked(batch, trainer.device).target[row : row + 1] for batch, row in rows]
+        return {(bool(target.known[0, 2].any()), bool(target.probabilities[0, 2].any())) for target in targets}
 
     assert views(trainer.dataloader_val) == {(False, False)}
     assert (True, True) in views(trainer.dataloader_train)

@@ -13,9 +13,13 @@ FLAT, SOLID, FULL = 1, 2, 3
 SUFFIXES = ["", "_Vicinal", "_Adversarial", "_Marginal", "_MeanTeacher", "_ContourNoise", "_Full"]
 
 
+class Killed(BaseException):
+    pass
+
+
 def short(dataset, *settings, base=None, name=None, plans="nnUNetPlans"):
     """Add a configuration of a few steps, and return its name."""
-    values = {"epochs": 2, "steps_per_epoch": 2, "validation_steps": 1, "seed": 0}
+    values = {"epochs": 2, "steps_per_epoch": 2, "validation_steps": 1, "seed": 0, "bfloat16": "off"}
     values |= dict(setting.split("=") for setting in settings)
     name = name or "short" + hashlib.sha256(repr((values, base)).encode()).hexdigest()[:6]
     base = base or ("3d_fullres" if dataset == SOLID else "2d")

@@ -1,11 +1,11 @@
 """Samples as loader workers send them, and as a step takes them.
 
-Workers send label maps, whose size does not depend on the number of structures. The dense target is built on the
-training device.
+Workers send a code per voxel, whose size does not depend on the number of structures, and the table of those codes.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.functional.target import Target, exclusive_target, region_target
+from nnunet_ramp.functional.target import Blend, Codebook, Target
+from nnunet_ramp.ingredients.context import sent
+from nnunet_ramp.training.data.codes import Classes
 
 
 @dataclass(frozen=True)
@@ -41,53 +43,43 @@ class Batch:
 
 def packed(samples: Sequence[Sample], scheme: LabelScheme, size: int, open_samples: int = 0) -> dict[str, Any]:
     """A dict of tensors, which nnU-Net's loader processes can share and pin."""
-    space = samples[0].labels.shape[1:]
+    classes = Classes.of(scheme)
+    blended = any(sample.shares is not None for sample in samples)
     maps = max(len(sample.labels) for sample in samples)
-    labels = torch.zeros((len(samples), maps, *space), dtype=torch.int16)
-    batch: dict[str, Any] = {
+    codes = torch.empty((len(samples), 1, *samples[0].labels.shape[1:]), dtype=torch.int32)
+    blend_classes = torch.zeros((len(samples), maps * blended, *codes.shape[2:]), dtype=torch.int16)
+    shares = torch.zeros(blend_classes.shape)
+    tables = [classes.ignored]
+    for row, sample in enumerate(samples):
+        labels = classes.of_values(sample.labels)
+        counted = (labels >= 0).all(0)
+        labels = labels * counted
+        if sample.shares is not None:
+            blend_classes[row, : len(labels)] = labels
+            shares[row, : len(labels)] = sample.shares * (labels > 0)
+            labels = torch.zeros_like(labels)
+        own_codes, table = classes.coded(labels[0], sample.known, sample.absent)
+        codes[row, 0] = (own_codes + sum(len(earlier.allowed) for earlier in tables)) * counted
+        tables.append(table)
+    # Slice ranges add codes. Rounding their number up leaves `torch.compile` only a few shapes.
+    rows, plain = sum(len(table.allowed) for table in tables[1:]), len(samples) * len(classes.membership)
+    tables += [classes.ignored] * (plain * 4 ** max(0, math.ceil(math.log(rows / plain, 4))) - rows)
+    batch = {
         "data": torch.stack([sample.image for sample in samples]),
-        "labels": labels,
-        "known": torch.tensor([[name in sample.known for name in scheme.structures] for sample in samples]),
+        "codes": codes,
+        "allowed": torch.from_numpy(np.concatenate([table.allowed for table in tables])),
+        "known": torch.from_numpy(np.concatenate([table.known for table in tables])),
+        "membership": torch.from_numpy(classes.membership).float(),
+        "regions": scheme.has_regions,
         "keys": [sample.key for sample in samples],
         "size": size,
         "open": open_samples,
     }
-    for row, sample in zip(labels, samples, strict=True):
-        row[: len(sample.labels)] = sample.labels
-    if any(sample.shares is not None for sample in samples):
-        batch["shares"] = torch.ones(labels.shape)
-        for row, sample in zip(batch["shares"], samples, strict=True):
-            if sample.shares is not None:
-                row[: len(sample.shares)] = sample.shares
-    if masks := [where for sample in samples for where in sample.absent.values()]:
-        # One tensor, since each that a worker shares holds a file descriptor.
-        batch["absent"] = torch.stack(masks)
-        batch["absent_for"] = [
-            (row, scheme.structures.index(name)) for row, sample in enumerate(samples) for name in sample.absent
-        ]
-    if scheme.has_regions:
-        membership = scheme.membership().T[:, None]
-        possible = np.stack([scheme.possible_values(sample.known) for sample in samples])[:, None]
-        batch["inside"] = torch.from_numpy(~(possible & ~membership).any(3))
-        batch["outside"] = torch.from_numpy(~(possible & membership).any(3))
-    return batch
+    return batch | {"blend_classes": blend_classes, "shares": shares} if blended else batch
 
 
-def unpacked(batch: dict[str, Any], scheme: LabelScheme, device: torch.device) -> Batch:
-    def moved(tensor: Tensor) -> Tensor:
-        return tensor.to(device, non_blocking=True)
-
-    labels = moved(batch["labels"])
-    if scheme.has_regions:
-        target = region_target(labels, moved(batch["inside"]), moved(batch["outside"]), scheme.ignore)
-    else:
-        known = moved(batch["known"]).view(len(labels), -1, *[1] * (labels.ndim - 2))
-        target = exclusive_target(labels, moved(batch["shares"]) if "shares" in batch else None, known, scheme.ignore)
-    if "absent" in batch:
-        known = target.known.expand_as(target.probabilities).clone()
-        members = [set(values) for values in scheme.values.values()]
-        for (row, structure), where in zip(batch["absent_for"], moved(batch["absent"]), strict=True):
-            for inner in (index for index, values in enumerate(members) if values <= members[structure]):
-                known[row, inner] |= where
-        target = replace(target, known=known)
-    return Batch(moved(batch["data"]), target, batch["size"], batch["open"])
+def unpacked(batch: dict[str, Any], device: torch.device) -> Batch:
+    here = {key: sent(value, device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+    book = Codebook(here["allowed"], here["known"], here["membership"], here["regions"])
+    blend = Blend(here["blend_classes"], here["shares"]) if "shares" in here else None
+    return Batch(here["data"], Target(here["codes"], book, blend), here["size"], here["open"])

@@ -28,6 +28,8 @@ class Frame:
     crop_start: Vector
     scale: Vector
     """Original voxels per preprocessed voxel."""
+    shape: Vector
+    """Of the preprocessed case."""
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any], transpose: Sequence[int], spacing: Sequence[float]) -> Self:
@@ -36,7 +38,7 @@ class Frame:
         shape = compute_new_shape(cropped, original_spacing, [original_spacing[0], *spacing][-3:])
         original_shape = np.array(properties["shape_before_cropping"], float)
         crop_start = np.array(properties["bbox_used_for_cropping"], float)[:, 0]
-        return cls(original_shape, crop_start, np.divide(cropped, shape))
+        return cls(original_shape, crop_start, np.divide(cropped, shape), np.array(shape, float))
 
     def relative(self, position: Vector) -> Vector:
         return (self.crop_start + position * self.scale) / self.original_shape

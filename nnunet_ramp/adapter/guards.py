@@ -1,0 +1,45 @@
+"""What keeps a running training from harm, and turns what a user can mend into a message."""
+
+import errno
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from nnunet_ramp.errors import RampError
+
+LOCK_FILE = ".training.lock"
+
+
+@contextmanager
+def guarding(fold_folder: Path, first_rank: bool) -> Iterator[None]:
+    """Hold the fold for this run. The system frees the lock when the process ends, however it ends."""
+    try:
+        with ExitStack() as held:
+            if first_rank:
+                held.enter_context(FileLock(fold_folder / LOCK_FILE, blocking=False))
+            yield
+    except Timeout:
+        raise RampError(
+            f"Another process is training or validating {fold_folder}. Wait for it, or stop it and continue with --c."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RampError(
+            f"The disk of {fold_folder} is full. Its checkpoints are whole: free some space, and continue with --c."
+        ) from None
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """Under nnU-Net's command, a user's error is a message and exit status 2. A Python caller gets the exception."""
+    try:
+        yield
+    except RampError as error:
+        if Path(sys.argv[0]).stem != "nnUNetv2_train":
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
