@@ -31,6 +31,8 @@ from .storage.dataset.publish import check_destination as check_destination
 from .storage.dataset.raw_dataset import OpenDataset as OpenDataset
 from .storage.folders import Dataset as Dataset
 from .training.configure import configure as configure
+from .workflow.train import Training as Training
+from .workflow.train import train as train
 
 __version__: str
 

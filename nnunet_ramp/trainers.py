@@ -55,6 +55,6 @@ class nnUNetTrainerRAMP_Full(RampTrainer):
     """The default with every ingredient of both papers: vicinal examples, weak labels, discriminator, contour noise."""
 
     recipe = overridden(
-        DEFAULT, {"vicinal": True, "adversarial": True, "teacher": {"consistency": {"contour": {"supervised": True}}}}
+        DEFAULT, {"adversarial": True, "teacher": {"consistency": {"contour": {"supervised": True}}}}
     )
     adapts = True

@@ -10,6 +10,7 @@ import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 from torch import Tensor, distributed
+from torch.nn.parallel import DistributedDataParallel
 
 from nnunet_ramp.adapter import checkpoints, progress_plots, training_log
 from nnunet_ramp.adapter.guards import guarding, without_traceback
@@ -45,6 +46,10 @@ class RampTrainer(nnUNetTrainer):
     """Whether it drops the ingredients that the dataset has no use for."""
     draws = True
     """Whether it leaves sample pictures and `progress_terms.png` in its fold."""
+    # nnU-Net's own, which it leaves untyped.
+    is_ddp: bool
+    network: Any
+    grad_scaler: Any
 
     def __init__(
         self,
@@ -56,11 +61,12 @@ class RampTrainer(nnUNetTrainer):
     ) -> None:
         with without_traceback():
             super().__init__(plans, configuration, fold, without_case_names(dataset_json), device)
+            if self.is_ddp:
+                self.device = torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
+                self.grad_scaler = self.grad_scaler if device.type == "cuda" else None
             managers = self.plans_manager, self.configuration_manager
             self._from_recipe = dict(_STOCK_VALUES)
             self._follow(plan_run(type(self).__name__, self.recipe, self.adapts, *managers, fold))
-            if self.run.refusal and not any(Path(self.output_folder).glob("checkpoint_*.pth")):
-                raise self.run.refusal
         self._progress = torch.zeros(())
         self._resumed = False
 
@@ -81,16 +87,22 @@ class RampTrainer(nnUNetTrainer):
     def initialize(self) -> None:
         recipe, configuration = self.run.recipe, self.configuration_manager
         with without_traceback():
-            if self.run.refusal:
-                raise self.run.refusal
             check_previous_stage(self.run, self.folder_with_segs_from_previous_stage, self.fold)
         self.save_every: int = min(self.save_every, max(1, self.num_epochs // _MILESTONES))
         if recipe.seed is not None:
             torch.manual_seed(recipe.seed)
             np.random.seed([recipe.seed, self.local_rank])
+        # nnU-Net would wrap the network for the GPU with this rank's number, which holds on one machine only.
+        is_ddp, self.is_ddp = self.is_ddp, False
         super().initialize()
         if recipe.prior:
             start_at_prior(self._bare_network(), recipe.prior.foreground, self.run.scheme.has_regions)
+
+        if is_ddp:
+            self.is_ddp = True
+            self._set_batch_size_and_oversample()
+            self.network = DistributedDataParallel(torch.nn.SyncBatchNorm.convert_sync_batchnorm(self.network))
+            self.loss = self._build_loss()
 
         def build(outputs: int) -> torch.nn.Module:
             channels = self.num_input_channels

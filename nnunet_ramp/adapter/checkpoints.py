@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_ramp.adapter.guards import LOCK_FILE
 from nnunet_ramp.adapter.preflight import Run
 from nnunet_ramp.atomic import replacing
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened, merged
 from nnunet_ramp.recipe.settings import Recipe
+from nnunet_ramp.storage.folders import TRAINING_LOCK
 from nnunet_ramp.training.kit import Kit
 
 STATE_KEY = "ramp"
@@ -41,13 +41,16 @@ def continued(run: Run, checkpoint: dict[str, Any], configuration: Any) -> Run:
     if recipe == run.recipe or then.configuration.get(BLOCK_KEY) != configuration.configuration.get(BLOCK_KEY):
         return run
     note = "This run began under other defaults than today's, and keeps its own."
-    return replace(run, recipe=recipe, notes=[note], refusal=None)
+    return replace(run, recipe=recipe, notes=[note])
 
 
 def restore(checkpoint: dict[str, Any], run: Run, kit: Kit) -> None:
     """Load our state, unless the run that saved it was another one."""
     state = _state(checkpoint)
-    remedy = "Undo the change, or start without --c or --val: the earlier run is then moved aside and kept."
+    remedy = (
+        "Undo the change, or train afresh: without --c or --val, or with --restart for nnunet-ramp train. "
+        "The earlier run is then moved aside and kept."
+    )
     if state["data"] != _data_identity(run):
         raise RampError(f"The dataset or this fold's cases have changed since the checkpoint was written. {remedy}")
     then, now = (dict(flattened(recipe.model_dump())) for recipe in (Recipe(**state["recipe"]), run.recipe))
@@ -79,7 +82,7 @@ def set_aside_earlier_run(fold_folder: Path, keep: Path) -> Path | None:
         shutil.copy(described, destination)
     # The final checkpoint goes last: until it has gone, --c still sees the earlier run as finished.
     for path in sorted(fold_folder.iterdir(), key=lambda path: (path.suffix == ".pth", path.stem.endswith("final"))):
-        if path.name not in (EARLIER, LOCK_FILE, keep.name, "wandb"):
+        if path.name not in (EARLIER, TRAINING_LOCK, keep.name, "wandb"):
             path.rename(destination / path.name)
     return destination
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from nnunetv2.utilities.crossval_split import generate_crossval_split
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
+from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.storage.dataset.splits import make_splits
-from nnunet_ramp.storage.folders import Dataset, read_json
+from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
+from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, Splits, leaking_cases
+from nnunet_ramp.storage.folders import Dataset
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,7 +27,7 @@ def fold_of(dataset: Dataset, table: AnnotationTable, scheme: LabelScheme, numbe
         splits = [{"train": sorted(table.cases), "val": sorted(table.cases)}]
         split = splits[0]
     else:
-        splits = _splits(dataset, table)
+        splits = _stored_splits(dataset)
         if not 0 <= int(number) < len(splits):
             available = f"folds 0 to {len(splits) - 1}, or fold all" if splits else "fold all"
             raise RampError(f"The cases of {dataset.name} give no fold {number}. Train {available}.")
@@ -44,30 +45,27 @@ def fold_of(dataset: Dataset, table: AnnotationTable, scheme: LabelScheme, numbe
     return Fold(list(split["train"]), validation, never)
 
 
-def _splits(dataset: Dataset, table: AnnotationTable) -> list[dict[str, list[str]]]:
-    path = dataset.preprocessed / "splits_final.json"
-    if not path.is_file():
-        # A fully labelled dataset without a table gets the folds of stock nnU-Net, so that results compare.
-        as_stock = TABLE_KEY not in dataset.dataset_json() and len(table.cases) >= 5
-        made = generate_crossval_split(sorted(table.cases), seed=12345) if as_stock else make_splits(table)
-        if not made:
-            return []
-        write_json(path, [{part: list(map(str, cases)) for part, cases in split.items()} for split in made])
-    return read_json(path)
+def splits_of(dataset: OpenDataset) -> Splits:
+    """A fully labelled dataset with neither folds nor a table gets those of stock nnU-Net, so that results compare."""
+    if dataset.splits_files or dataset.stored_table or len(dataset.table.cases) < 5:
+        return dataset.splits
+    made = generate_crossval_split(sorted(dataset.table.cases), seed=12345)
+    return [{part: list(map(str, cases)) for part, cases in split.items()} for split in made]
+
+
+def _stored_splits(dataset: Dataset) -> Splits:
+    splits = splits_of(OpenDataset.find(dataset))
+    if splits and not (path := dataset.preprocessed / SPLITS_FILE).is_file():
+        write_json(path, splits)
+    return splits
 
 
 def _check_split(split: dict[str, list[str]], table: AnnotationTable, number: int | str, remedy: str) -> None:
     if unknown := [case for case in (*split["train"], *split["val"]) if case not in table.cases]:
         raise RampError(f"Fold {number} lists cases that the dataset does not have: {some_of(unknown)}. {remedy}")
-    trained = {_patient(table, case) for case in split["train"]}
-    if shared := [case for case in split["val"] if table.cases[case].can_validate and _patient(table, case) in trained]:
+    if shared := leaking_cases(split, table):
         raise RampError(f"Fold {number} validates patients that it also trains on: {some_of(shared)}. {remedy}")
 
 
-def _patient(table: AnnotationTable, case: str) -> int | str:
-    patient = table.cases[case].patient
-    return case if patient is None else patient
-
-
 def _remedy(dataset: Dataset) -> str:
-    return f"Mend {dataset.preprocessed / 'splits_final.json'}, or delete it to get stratified folds."
+    return f"Mend {dataset.preprocessed / SPLITS_FILE}, or delete it to get stratified folds."

@@ -9,8 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from nnunet_ramp.errors import RampError
-
-LOCK_FILE = ".training.lock"
+from nnunet_ramp.storage.folders import TRAINING_LOCK
 
 
 @contextmanager
@@ -19,17 +18,17 @@ def guarding(fold_folder: Path, first_rank: bool) -> Iterator[None]:
     try:
         with ExitStack() as held:
             if first_rank:
-                held.enter_context(FileLock(fold_folder / LOCK_FILE, blocking=False))
+                held.enter_context(FileLock(fold_folder / TRAINING_LOCK, blocking=False))
             yield
     except Timeout:
         raise RampError(
-            f"Another process is training or validating {fold_folder}. Wait for it, or stop it and continue with --c."
+            f"Another process is training or validating {fold_folder}. Wait for it, or stop it and resume."
         ) from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise RampError(
-            f"The disk of {fold_folder} is full. Its checkpoints are whole: free some space, and continue with --c."
+            f"The disk of {fold_folder} is full. Its checkpoints are whole: free some space, and resume."
         ) from None
 
 

@@ -33,8 +33,6 @@ class Run:
     cases: dict[str, Case]
     recipe: Recipe
     notes: list[str]
-    refusal: RampError | None = None
-    """Why the recipe cannot start on this dataset. A run that has already begun keeps its own, and goes on."""
 
 
 def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration: Any, fold_number: int | str) -> Run:
@@ -55,10 +53,7 @@ def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration
     facts = facts_of([cases[key] for key in fold.training], cases.values(), scheme, configuration)
     # Consistency has a use even when no label is missing, so it keeps its teacher.
     keep = {*block, *(["teacher"] if recipe.consistency else [])} if adapts else Recipe.model_fields
-    try:
-        return Run(dataset, table, scheme, fold, cases, *adapted(recipe, facts, keep, trainer))
-    except RampError as refusal:
-        return Run(dataset, table, scheme, fold, cases, recipe, [], refusal)
+    return Run(dataset, table, scheme, fold, cases, *adapted(recipe, facts, keep, trainer))
 
 
 def check_previous_stage(run: Run, folder: str | None, fold_number: int | str) -> None:

@@ -1,10 +1,43 @@
-"""Commands that set up training."""
+"""Commands that train, or set up a training."""
 
 from typing import Annotated
 
 import typer
 
 commands = typer.Typer()
+
+
+@commands.command()
+def train(
+    dataset: Annotated[str, typer.Argument(metavar="ID", help="The dataset's id or name.")],
+    configuration: Annotated[
+        str | None,
+        typer.Option("-c", "--configuration", help="By default 3d_fullres for volumes, and 2d for pictures."),
+    ] = None,
+    folds: Annotated[
+        list[str] | None, typer.Option("-f", "--fold", help="A number, or all. May be repeated. By default each fold.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cuda, cpu or mps. By default a GPU if there is one.")] = None,
+    small: Annotated[bool, typer.Option("--small", help="Narrow the network and the batch for a CPU.")] = False,
+    trainer: Annotated[str, typer.Option("-tr", "--trainer", help="One of our trainers.")] = "nnUNetTrainerRAMP",
+    plans: Annotated[str, typer.Option("-p", "--plans", help="The name of the plans.")] = "nnUNetPlans",
+    restart: Annotated[bool, typer.Option("--restart", help="Move earlier runs aside, and train afresh.")] = False,
+) -> None:
+    """Plan and preprocess where needed, train or resume, and write the report."""
+    from nnunet_ramp.workflow.train import train
+
+    print(
+        train(
+            dataset,
+            configuration,
+            folds or (),
+            device=device,
+            small=small,
+            trainer=trainer,
+            plans=plans,
+            restart=restart,
+        )
+    )
 
 
 @commands.command()

@@ -8,6 +8,7 @@ from nnunet_ramp.recipe.length import chosen_length
 from nnunet_ramp.recipe.settings import Recipe
 
 LENGTH_NOTE = "Length: "
+_SPARSE = 0.33
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class DatasetFacts:
     one_sided: tuple[str, ...] = ()
     regions: bool = False
     cascade: bool = False
+    annotated_share: float = 1.0
+    """The share of the structures that the average labelled case annotates."""
     batches_per_pass: float = 1.0
     """How many batches of patches the training cases fill."""
 
@@ -43,7 +46,9 @@ def adapted(recipe: Recipe, facts: DatasetFacts, keep: Collection[str], trainer:
         )
     nothing_missing = None if facts.partly_labelled or facts.unlabelled else "no label is missing"
     no_sides = None if facts.one_sided else "no structure is one-sided"
-    nothing_to_mix = None if facts.partly_labelled else "no case is partly labelled"
+    # With few structures, mixed images cost more than they give wherever the anatomy is not aligned.
+    sparse = facts.annotated_share < _SPARSE or (recipe.adversarial and facts.partly_labelled)
+    nothing_to_mix = None if sparse else "a labelled case already shows a third of the structures or more"
     for key, purpose, reason_to_drop in (
         ("muon", "since it needs far fewer steps than nnU-Net's optimiser", None),
         ("rescue", "so that no structure is lost, however small or rare", None),

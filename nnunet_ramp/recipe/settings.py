@@ -148,6 +148,7 @@ DEFAULT = Recipe(
     rotation_limit=RotationLimit(),
     balance=Balance(),
     distortion=Distortion(),
+    vicinal=Vicinal(share=0.5, until=0.6),
     teacher=Teacher(decay=0.96, completion=Completion()),
 )
 """What `nnUNetTrainerRAMP` starts from, before it drops what the dataset has no use for."""

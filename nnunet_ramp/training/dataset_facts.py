@@ -31,6 +31,7 @@ def facts_of(
         ),
         regions=scheme.has_regions,
         cascade=configuration.previous_stage_name is not None,
+        annotated_share=float(np.mean([len(case.record.annotated) for case in labelled])) / len(scheme.structures),
         batches_per_pass=sum(_patches_in(case, patch) for case in training) / configuration.batch_size,
     )
 

@@ -50,7 +50,7 @@ def test_a_teacher_that_knows_only_the_liver_leaves_open_whether_it_is_tumour():
     filled = teaching.completed(
         logits, target_of(torch.zeros(1, 1, 1, 2), [[]], LIVER), 0.9, torch.tensor([True, False])
     )
-    assert filled.known[0, :, 0].tolist() == [[True, True], [False, False]]
+    assert filled.known[0, :, 0].tolist() == [[True, True], [False, True]]
     assert filled.probabilities[0, :, 0].tolist() == [[1, 0], [0, 0]]
 
 

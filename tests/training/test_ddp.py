@@ -33,15 +33,14 @@ def gradients(samples, wrap=lambda network: network):
 
 
 def train_as_rank(rank, folder):
-    import nnunetv2.training.nnUNetTrainer.nnUNetTrainer as stock
     from nnunetv2.run.run_training import get_trainer_from_args
 
     distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     torch.save(gradients(slice(rank, rank + 1), torch.nn.parallel.DistributedDataParallel), f"{folder}/{rank}.pth")
-    stock.DDP = lambda network, device_ids: torch.nn.parallel.DistributedDataParallel(network)
     for dataset in (FLAT, SOLID):
-        trainer = get_trainer_from_args(str(dataset), "ranks", "all", "nnUNetTrainerRAMP_Full")
-        trainer.device, trainer.grad_scaler = torch.device("cpu"), None
+        trainer = get_trainer_from_args(
+            str(dataset), "ranks", "all", "nnUNetTrainerRAMP_Full", device=torch.device("cpu")
+        )
         trainer.logger.plot_progress_png = lambda _: None
         trainer.run_training()
         torch.save((trainer.batch_size, weights_of(trainer)), f"{folder}/{dataset}-{rank}.pth")

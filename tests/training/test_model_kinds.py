@@ -8,6 +8,7 @@ from PIL import Image
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.functional.target import IGNORED
 from tests.support import phantoms, stock
 from tests.training.trainers import SOLID, checkpoint_in, fold_folder, log_of, short, started, stepped, trainer_for
 
@@ -63,8 +64,8 @@ def test_ignored_voxels_get_no_gradient(workspace, suffix):
     trainer.network.register_forward_hook(lambda _, __, outputs: outputs[0].register_hook(gradients.append) and None)
     batch = next(trainer.dataloader_train)
     trainer.train_step(batch)
-    ignored, moved = (batch["labels"] == 4).any(1), gradients[0].any(1)
-    assert ignored.any()
+    ignored, moved = batch["codes"][:, 0] == IGNORED, gradients[0].any(1)
+    assert 0.15 < ignored.float().mean() < 0.45  # A quarter of each case.
     assert not moved[ignored].any()
     assert moved[~ignored].any()
 

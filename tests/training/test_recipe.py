@@ -29,7 +29,7 @@ def test_a_setting_changes_itself_and_nothing_else():
         0.01,
         None,
     )
-    assert (recipe.vicinal.share, recipe.vicinal.until, recipe.distortion) == (1 / 3, 0.5, DEFAULT.distortion)
+    assert (recipe.vicinal.share, recipe.vicinal.until, recipe.distortion) == (0.5, 0.6, DEFAULT.distortion)
     assert Recipe(**recipe.model_dump()) == recipe
 
 
@@ -105,6 +105,14 @@ def test_the_default_adapts(facts, teacher):
     assert any(note.startswith(f"Teacher: {'on' if teacher else 'off'}") for note in notes)
 
 
+@pytest.mark.parametrize(
+    ("share", "options", "mixed"), [(1 / 7, {}, True), (1 / 3, {}, False), (0.8, {}, False), (1 / 7, {"regions": True}, False)]
+)
+def test_vicinal_examples_are_for_cases_that_each_show_few_of_the_structures(share, options, mixed):
+    recipe, _ = adapted(DEFAULT, DatasetFacts(0, 21, 0, 7, annotated_share=share, **options), (), "T")
+    assert (recipe.vicinal is not None) == mixed
+
+
 def test_rotations_are_limited_only_where_anatomy_has_sides_and_labels_are_missing():
     def limit(facts):
         return adapted(DEFAULT, facts, (), "T")[0].rotation_limit
@@ -118,7 +126,7 @@ def test_the_discriminator_gets_complete_targets_or_is_refused():
     seven = DatasetFacts(0, 70, 0, 7)
     recipe, _ = adapted(with_settings("vicinal=on", "adversarial=on", recipe=Recipe()), seven, ["vicinal"], "T")
     assert recipe.vicinal.max_cases == 7
-    without_teacher = with_settings("adversarial=on", "teacher=off")
+    without_teacher = with_settings("adversarial=on", "teacher=off", "vicinal=off")
     with pytest.raises(RampError, match="needs complete targets"):
         adapted(without_teacher, seven, (), "T")
 

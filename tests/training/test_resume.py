@@ -89,19 +89,6 @@ def test_a_run_keeps_the_defaults_that_it_began_under(planned, monkeypatch):
     assert "keeps its own" in log_of(again.output_folder)
 
 
-def test_a_run_goes_on_though_its_settings_would_no_longer_start_one(planned, monkeypatch):
-    """Up to 0.2.1, the discriminator brought vicinal examples along."""
-    phantoms.write_dataset(7)
-    stock.plan_and_preprocess(7)
-    name = short(7, "epochs=1", "adversarial=on", "teacher=off")
-    with monkeypatch.context() as release:
-        release.setattr(nnUNetTrainerRAMP, "recipe", overridden(DEFAULT, {"vicinal": True}))
-        stock.train(7, name)
-    stock.train(7, name, only_run_validation=True)
-    with pytest.raises(RampError, match="needs complete targets"):
-        stock.train(7, name)
-
-
 def test_a_kill_while_saving_leaves_a_run_that_resumes(planned, monkeypatch):
     name, write = short(FLAT, "epochs=3"), Path.write_bytes
 

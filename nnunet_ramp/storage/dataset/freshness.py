@@ -16,6 +16,10 @@ from nnunet_ramp.storage.folders import Dataset, read_json
 _DEFINING_KEYS = (TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending")
 
 
+class OutOfDate(RampError):
+    """Planning and preprocessing again would mend it."""
+
+
 def check_description(dataset: Dataset, plans_name: str) -> None:
     """Stop if the raw `dataset.json` has changed since planning copied it."""
     if dataset.has_raw:
@@ -46,7 +50,7 @@ def check_cases(dataset: Dataset, table: AnnotationTable, plans: Any, configurat
         same_labels = not reference.exists() or filecmp.cmp(raw[case].label, reference, shallow=False)
         if not (same_labels and _preprocesses_alike(case, raw[case], folder, plans, configuration, dataset_json)):
             hint = "" if same_labels else f" If this message stays, delete {reference} first."
-            raise RampError(f"{_stale(dataset, plans.plans_name, f'the files of {case} have changed')}{hint}")
+            raise OutOfDate(f"{_stale(dataset, plans.plans_name, f'the files of {case} have changed')}{hint}")
         with suppress(OSError):
             (folder / f"{case}.pkl").touch()  # Spares the next start this comparison, where the folder is writable.
 
@@ -75,7 +79,7 @@ def _preprocesses_alike(
 
 def _stale(dataset: Dataset, plans_name: str, reason: str) -> RampError:
     planner = "" if plans_name == "nnUNetPlans" else f", with the options that made {plans_name}"
-    return RampError(
+    return OutOfDate(
         f"The preprocessed data of {dataset.name} is out of date: {reason}. "
         f"Run nnUNetv2_plan_and_preprocess -d {dataset.id} again{planner}."
     )

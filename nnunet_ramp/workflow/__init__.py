@@ -1,0 +1,1 @@
+"""`nnunet-ramp train`: nnU-Net's steps from a raw dataset to a report, in one call."""
