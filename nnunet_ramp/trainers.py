@@ -54,7 +54,5 @@ class nnUNetTrainerRAMP_ContourNoise(RampTrainer):
 class nnUNetTrainerRAMP_Full(RampTrainer):
     """The default with every ingredient of both papers: vicinal examples, weak labels, discriminator, contour noise."""
 
-    recipe = overridden(
-        DEFAULT, {"adversarial": True, "teacher": {"consistency": {"contour": {"supervised": True}}}}
-    )
+    recipe = overridden(DEFAULT, {"adversarial": True, "teacher": {"consistency": {"contour": {"supervised": True}}}})
     adapts = True

@@ -30,8 +30,8 @@ class Rescue(Settings):
 
 class Vicinal(Settings):
     alpha: Concentration = 0.1
-    share: Share = 1 / 3
-    until: Share = 0.5
+    share: Share = 0.5
+    until: Share = 0.6
     max_cases: Count = 4
     epsilon: Size = 0.0
     weak_labels: bool = True
@@ -148,7 +148,7 @@ DEFAULT = Recipe(
     rotation_limit=RotationLimit(),
     balance=Balance(),
     distortion=Distortion(),
-    vicinal=Vicinal(share=0.5, until=0.6),
+    vicinal=Vicinal(),
     teacher=Teacher(decay=0.96, completion=Completion()),
 )
 """What `nnUNetTrainerRAMP` starts from, before it drops what the dataset has no use for."""

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.functional.target import IGNORED
+from nnunet_ramp.storage.folders import Dataset
 from tests.support import phantoms, stock
 from tests.training.trainers import SOLID, checkpoint_in, fold_folder, log_of, short, started, stepped, trainer_for
 

@@ -80,8 +80,7 @@ def test_the_papers_trainers_mix_every_sample_to_the_end(planned, suffix):
 
 @pytest.mark.parametrize(("changes", "fold"), [({}, "0"), ({"patient": 1}, "all")])
 def test_configure_suggests_a_fold_that_the_dataset_has(planned, changes, fold):
-    folder = Dataset.find(FLAT).preprocessed
-    (folder / "splits_final.json").unlink(missing_ok=True)
+    folder = Dataset.find(FLAT).raw
     phantoms.edit_json(
         folder / "dataset.json", lambda json: [c.update(changes) for c in json["ramp"]["cases"].values()]
     )
@@ -106,7 +105,8 @@ def test_the_default_adapts(facts, teacher):
 
 
 @pytest.mark.parametrize(
-    ("share", "options", "mixed"), [(1 / 7, {}, True), (1 / 3, {}, False), (0.8, {}, False), (1 / 7, {"regions": True}, False)]
+    ("share", "options", "mixed"),
+    [(1 / 7, {}, True), (1 / 3, {}, False), (0.8, {}, False), (1 / 7, {"regions": True}, False)],
 )
 def test_vicinal_examples_are_for_cases_that_each_show_few_of_the_structures(share, options, mixed):
     recipe, _ = adapted(DEFAULT, DatasetFacts(0, 21, 0, 7, annotated_share=share, **options), (), "T")
