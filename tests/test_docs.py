@@ -14,6 +14,7 @@ from nnunet_ramp.cli import app
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import DEFAULT
 from tests.support import phantoms
+from tests.support.stock import serial_pools
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -65,3 +66,20 @@ def test_the_readmes_sources_file_converts(workspace, tmp_path):
         "cardiology_1": ("heart",),
         "archive_1": (),
     }
+
+
+def examples_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", list(filter(examples_in, PAGES)), ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_the_python_examples_run(page, manual):
+    names = {"__name__": "example"}
+    with serial_pools():
+        for example in examples_in(page):
+            exec(compile(example, page, "exec"), names)
+
+
+def test_the_api_page_names_all_that_is_public():
+    text = (ROOT / "docs/reference/api.md").read_text()
+    assert [name for name in nnunet_ramp.__all__ if not re.search(rf"`{name}\b", text)] == []

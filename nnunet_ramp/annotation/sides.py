@@ -27,7 +27,7 @@ def side_of(name: str) -> Side | None:
 def anatomy_of(name: str) -> tuple[str, ...]:
     """What is left of a name without its side, its plural and its word order: equal for `lungs` and `Lung_L`."""
     words = (word for word in words_of(name) if word not in _SIDES and word not in _FILLERS)
-    return tuple(sorted(re.sub(r"(?<=\w\w)(ies|y|ae|a|um|us|i|es|e|s)$", "", word) for word in words))
+    return tuple(sorted(re.sub(r"(?<=\w\w)(ies|eys?|y|ae|a|um|us|i|ses|es|e|s)$", "", word) for word in words))
 
 
 def may_be_the_same(first: str, second: str) -> bool:

@@ -1,4 +1,4 @@
-"""The annotation table: the `ramp` key of `dataset.json`."""
+"""The annotation table, and its two stored forms: with case names, and without them for `dataset.json`."""
 
 import hashlib
 import json
@@ -130,7 +130,7 @@ class AnnotationTable(_Frozen):
         """
         if (stored := _stored(dataset_json)) is None:
             return None
-        table = _validated(cls, _named(stored, listings) if stored.get("format") == FORMAT else stored)
+        table = _validated(cls, _named(stored, listings) if is_nameless(dataset_json) else stored)
         structures = LabelScheme.from_dataset_json(dataset_json).structures
         for case, record in table.cases.items():
             for name in (*record.annotated, *record.presence):
@@ -161,12 +161,15 @@ class AnnotationTable(_Frozen):
         """In format 2: the records in the order of their sorted names, and one hash of all the names together."""
         named, names = self.to_json(), sorted(self.cases)
         cases = [named["cases"][name] for name in names]
-        added = {"sources": list(self.sources), "names": _hash(names), "identity": self.identity()}
-        return named | {"format": FORMAT, "cases": cases} | added
+        return named | {"format": FORMAT, "cases": cases, "names": _hash(names), "identity": self.identity()}
 
     def identity(self) -> str:
         """A hash that differs between any two tables that differ, whichever format they are stored in."""
         return _hash(self.to_json())
+
+
+def is_nameless(dataset_json: Mapping[str, Any]) -> bool:
+    return (_stored(dataset_json) or {}).get("format") == FORMAT
 
 
 def identity_in(dataset_json: Mapping[str, Any]) -> str | None:
@@ -209,11 +212,8 @@ def _named(stored: Mapping[str, Any], listings: Iterable[Collection[str]]) -> di
             "The annotation table in dataset.json is for other cases than the dataset's folder holds. "
             "Copy the whole folder again, or convert and preprocess the dataset again."
         )
-    rest = {key: value for key, value in stored.items() if key not in ("sources", "names", "identity")}
-    # Tables and pages show the sources in the order in which the user gave them.
-    place = {source: index for index, source in enumerate(stored.get("sources", ()))}
-    cases = sorted(zip(names, stored["cases"], strict=True), key=lambda case: place.get(case[1].get("source"), 0))
-    return rest | {"format": 1, "cases": dict(cases)}
+    rest = {key: value for key, value in stored.items() if key not in ("names", "identity")}
+    return rest | {"format": 1, "cases": dict(zip(names, stored["cases"], strict=True))}
 
 
 def _validated(model: type[_Model], stored: Mapping[str, Any]) -> _Model:
@@ -222,8 +222,7 @@ def _validated(model: type[_Model], stored: Mapping[str, Any]) -> _Model:
     except ValidationError as error:
         faults = "\n".join(f"  {'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:8])
         raise RampError(
-            f"The annotation table in dataset.json is not valid:\n{faults}\n"
-            "If a newer version wrote it, upgrade nnunet-ramp."
+            f"The annotation table is not valid:\n{faults}\nIf a newer version wrote it, upgrade nnunet-ramp."
         ) from None
 
 

@@ -27,7 +27,7 @@ from nnunet_ramp.storage.dataset.ct_window import (
     measure_intensity,
 )
 from nnunet_ramp.storage.dataset.publish import Description, case_digest, check_not_training, dataset_digest, redescribe
-from nnunet_ramp.storage.dataset.raw_dataset import NAMES_FILE, READER_KEY, OpenDataset
+from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, TABLE_FILE, OpenDataset
 from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, make_splits
 from nnunet_ramp.storage.dataset.stored_layout import layout_of
 from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, Dataset, root
@@ -61,7 +61,8 @@ def annotate(
     or an empty cell is not annotated), or else what `missing` says: 'unknown' or 'absent', as one word or per
     structure. `patient` is a pattern on case names, such as '{patient}_frame*'.
 
-    With no option, a table that names its cases or was edited by hand is stored in today's form, and says the same.
+    With no option, it takes over a table that was written or edited by hand, and keeps its case names out of
+    `dataset.json`.
 
     Example:
         annotate(501, missing={"tumour": "absent", "liver": "unknown"})
@@ -148,7 +149,7 @@ def _restate(raw: OpenDataset, table: AnnotationTable) -> Conversion:
     splits = raw.splits if raw.splits_files else make_splits(table)
     files = Description(raw.dataset_json, table, splits).files()
     redescribe(raw, {name: content for name, content in files.items() if name != SPLITS_FILE})
-    notes = [f"The table says what it said before, and its case names are now kept in {NAMES_FILE}"]
+    notes = [f"The table is in {TABLE_FILE}, and dataset.json has a copy without the case names. No label was read"]
     return Conversion(
         raw.dataset, table, splits, with_remarks(summarise(table, raw.scheme.structures, splits, {}), notes)
     )

@@ -137,7 +137,7 @@ def _table_beside(folder: Path, scheme: LabelScheme) -> AnnotationTable | None:
     is_training = folder.name in {"labelsTr", *(path.parent.name for path in theirs.label_files.values())}
     if is_training or folder.name == "labelsTs":
         _check_same_labels(folder.parent, theirs.scheme, scheme)
-    return theirs.stored_table if is_training else None
+    return theirs.table if is_training and theirs.stored_table else None
 
 
 def _annotated_in(

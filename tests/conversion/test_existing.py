@@ -1,7 +1,6 @@
 """nnU-Net datasets as sources, `merge` and `annotate`."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -26,21 +25,12 @@ from tests.support.scan_files import (
     same,
     save,
     stored_records,
+    write_raw,
 )
 
 pytestmark = pytest.mark.usefixtures("user_folder")
 
 TUMOUR = box((4, 5), (13, 15), (15, 18))
-
-
-def write_raw(name, label_values, cases, channel="MR", **extra):
-    folder = Path(os.environ["nnUNet_raw"]) / name
-    for index, (case, values) in enumerate(cases.items()):
-        save(folder / "imagesTr" / f"{case}_0000.nrrd", noise(int(name[7:10]) * 100 + index))
-        save(folder / "labelsTr" / f"{case}.nrrd", values)
-    content = {"channel_names": {"0": channel}, "labels": {"background": 0, **label_values}, "file_ending": ".nrrd"}
-    (folder / "dataset.json").write_text(json.dumps(content | {"numTraining": len(cases)} | extra))
-    return folder
 
 
 def held_out(result):
@@ -147,7 +137,7 @@ def test_annotate_asks_what_a_missing_label_means():
         ("heart",),
     ]
     changed = {path.name for path, content in contents(folder).items() if before.get(path) != content}
-    assert changed == {"dataset.json", "splits_final.json", "case_names.json"}
+    assert changed == {"dataset.json", "splits_final.json", "annotation_table.json"}
     with pytest.raises(RampError, match="--overwrite"):
         annotate(1, missing="absent")
     assert annotate(1, overwrite=True).table == result.table

@@ -13,7 +13,7 @@ from nnunetv2.run.run_training import get_trainer_from_args
 from scipy import ndimage
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.annotation.table import CaseRecord, SliceRange
+from nnunet_ramp.annotation.table import CaseRecord, SliceRange, without_case_names
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.evaluation.evaluate import evaluate
 from nnunet_ramp.labelling.complete import complete
@@ -24,8 +24,10 @@ from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import folders_with_id
 from nnunet_ramp.storage.model.trained_model import Model
 from nnunet_ramp.training.configure import configure
+from tests.support.made_models import configuration, write_model
 from tests.support.phantoms import STRUCTURES, write_dataset
 from tests.support.results import TRAINER, budget, edit_record, maps_in, snapshot
+from tests.support.scan_files import LUNG, box, converted, noise, save
 from tests.support.stock import plan_and_preprocess, predict, serial_pools, train
 
 LABELS = LabelScheme({"a": (1,), "b": (2,), "c": (3,)}, ignore=4)
@@ -39,10 +41,10 @@ def record(annotated, **fields):
 def fill(labels, probabilities):
     """In two pieces, each without the outputs that have no chance in it."""
     filled = np.zeros_like(labels.given)
-    for box in (np.s_[:, :2, :], np.s_[:, 2:, :]):
-        part = probabilities[:, *box]
-        outputs = np.union1d([0], np.flatnonzero(part.any(axis=(1, 2, 3))))
-        filled[box] = labels.decide(Piece(box, outputs, part[outputs]))[0]
+    for part in (np.s_[:, :2, :], np.s_[:, 2:, :]):
+        rows = probabilities[:, *part]
+        outputs = np.union1d([0], np.flatnonzero(rows.any(axis=(1, 2, 3))))
+        filled[part] = labels.decide(Piece(part, outputs, rows[outputs]))[0]
     return filled
 
 
@@ -233,3 +235,20 @@ def test_a_taken_id_needs_overwrite_and_a_complete_dataset_has_nothing_to_fill(t
     assert folders_with_id(2) == [other]
     assert [complete(1, 2, "short", overwrite=True).dataset.raw] == folders_with_id(2)
     assert len(list(other.parent.glob("replaced/*/Dataset002_Phantom/labelsTr/*"))) == 2
+
+
+def test_a_completed_ct_dataset_gets_the_wide_window(user_folder):
+    airway = box((0, 1), (0, 2), (0, 3))
+    for case in range(12):
+        save(f"{case}/ct.nii.gz", np.where(LUNG, noise(case), noise(case) - 1000))
+        save(f"{case}/liver.nii.gz", LUNG)
+    save("0/airway.nii.gz", airway)
+    body = 'images = "{case}/ct.nii.gz"\nmasks = "{case}/{structure}.nii.gz"'
+    old = converted(body, ["liver", "airway"], channels=["CT"]).dataset
+    made = configuration((8, 20, 24), (3, 1.1, 0.8), bright=True)
+    write_model(old.results, without_case_names(old.dataset_json()), made=made)
+    new = complete(501, 502).dataset
+    plan_and_preprocess(502, ())
+    plans = json.loads((new.preprocessed / "nnUNetPlans.json").read_text())
+    lowest = plans["foreground_intensity_properties_per_channel"]["0"]["percentile_00_5"]
+    assert lowest == pytest.approx((noise(0) - 1000)[airway > 0].min(), abs=2)

@@ -84,8 +84,7 @@ def dataset_json(result):
 
 
 def stored_records(result):
-    names = json.loads((result.dataset.raw / "case_names.json").read_text())
-    return dict(zip(names, dataset_json(result)["ramp"]["cases"], strict=True))
+    return json.loads((result.dataset.raw / "annotation_table.json").read_text())["cases"]
 
 
 def stored(result, case="a_1", channel=None):
@@ -120,3 +119,13 @@ def contents(folder):
 
 def same(first, second):
     np.testing.assert_array_equal(first, second)
+
+
+def write_raw(name, label_values, cases, channel="MR", **extra):
+    folder = Path(os.environ["nnUNet_raw"]) / name
+    for index, (case, values) in enumerate(cases.items()):
+        save(folder / "imagesTr" / f"{case}_0000.nrrd", noise(int(name[7:10]) * 100 + index))
+        save(folder / "labelsTr" / f"{case}.nrrd", values)
+    content = {"channel_names": {"0": channel}, "labels": {"background": 0, **label_values}, "file_ending": ".nrrd"}
+    (folder / "dataset.json").write_text(json.dumps(content | {"numTraining": len(cases)} | extra))
+    return folder

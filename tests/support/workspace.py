@@ -1,9 +1,10 @@
 """Scratch nnU-Net folders, and the installed commands."""
 
+import io
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,16 @@ def run_command(name, *arguments, status=0, **environment):
     )
     assert done.returncode == status, done.stdout
     return done.stdout
+
+
+def ramp(*arguments, status=0):
+    """`nnunet-ramp` in this process, which spares the imports. Checks its exit status, and returns what it printed."""
+    from nnunet_ramp.cli import main
+
+    printed = io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(printed), redirect_stderr(printed):
+        patch.setattr(sys, "argv", ["nnunet-ramp", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+    assert stopped.value.code == status, printed.getvalue()
+    return printed.getvalue()

@@ -24,7 +24,7 @@ from nnunet_ramp.storage.dataset.ct_window import (
     fingerprint,
     quartiles,
 )
-from nnunet_ramp.storage.dataset.raw_dataset import NAMES_FILE, OpenDataset
+from nnunet_ramp.storage.dataset.raw_dataset import TABLE_FILE, OpenDataset
 from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, Splits
 from nnunet_ramp.storage.folders import (
     PREPROCESSED,
@@ -59,7 +59,7 @@ class Description:
         if self.intensities:
             content[QUARTILES_KEY] = quartiles(self.intensities, ct_channels(content))
             files[FINGERPRINT_FILE] = fingerprint(self.intensities)
-        return files | {NAMES_FILE: sorted(self.table.cases), "dataset.json": content}
+        return files | {TABLE_FILE: self.table.to_json(), "dataset.json": content}
 
     def write(self, staging: Path) -> None:
         """Into the folder of `staged_dataset`."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.annotation.table import AnnotationTable, CaseRecord, identity_in
+from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord, is_nameless
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import for_each_case
 from nnunet_ramp.storage.dataset.reader import CaseReader, StoredLabels, label_files
@@ -20,8 +20,8 @@ from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, Splits, make_splits,
 from nnunet_ramp.storage.folders import PREPROCESSED, RAW, Dataset, read_json, root
 
 READER_KEY = "overwrite_image_reader_writer"
-NAMES_FILE = "case_names.json"
-"""Beside the raw `dataset.json`: the names of the annotation table's cases. nnU-Net copies it nowhere."""
+TABLE_FILE = "annotation_table.json"
+"""In a raw dataset: the table with its case names, which nnU-Net copies nowhere. `dataset.json` has it without."""
 
 
 @dataclass(frozen=True)
@@ -117,15 +117,20 @@ class OpenDataset:
 
     @cached_property
     def stored_table(self) -> AnnotationTable | None:
-        """The table in `dataset.json`, if there is one."""
+        """The table that the dataset came with, if any."""
+        if is_nameless(self.dataset_json) and (path := self.folder / TABLE_FILE).is_file():
+            return AnnotationTable.from_dataset_json(self.dataset_json | {TABLE_KEY: read_json(path)})
         return AnnotationTable.from_dataset_json(self.dataset_json, self._listings())
 
     @cached_property
     def table(self) -> AnnotationTable:
         """The stored table. Without one, the dataset counts as fully labelled if every case holds every structure."""
         if self.stored_table is not None:
-            if self.stored_table.identity() != identity_in(self.dataset_json):
-                raise RampError(f"The annotation table in {self.folder} was edited. Confirm it with: {self._annotate}")
+            if is_nameless(self.dataset_json) and self.stored_table.nameless() != self.dataset_json[TABLE_KEY]:
+                raise RampError(
+                    f"The annotation table of {self.dataset.name} was edited. Make your changes in {TABLE_FILE} of "
+                    f"the raw dataset, and bring them into dataset.json with: {self._annotate}"
+                )
             return self.stored_table
         outlined, annotate = outlined_structures(self.reader, self.label_files), self._annotate
         check_no_gaps(
@@ -189,8 +194,6 @@ class OpenDataset:
         return f"nnunet-ramp annotate {self.dataset.id if numbered else 'ID'}"
 
     def _listings(self) -> Iterator[Collection[str]]:
-        if (self.folder / NAMES_FILE).is_file():
-            yield read_json(self.folder / NAMES_FILE)
         yield self.files
         # Preprocessing leaves the label copies of cases that are gone, but renews a configuration's folder.
         for folder in filter(Path.is_dir, self.folder.iterdir()):
