@@ -19,7 +19,7 @@ from tests.support.workspace import ramp
 
 def test_every_command_is_run_by_some_test():
     text = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py"))
-    run = re.findall(r'(?:\bramp\(|run_command\(\s*"nnunet-ramp",)\s*"([\w-]+)"', text)
+    run = re.findall(r'(?:\bramp\(|invoke\(app, \[|run_command\(\s*"nnunet-ramp",)\s*"([\w-]+)"', text)
     assert set(typer.main.get_command(app).commands) - set(run) == set()
 
 
