@@ -23,7 +23,7 @@ from nnunet_ramp.errors import RampError
 _DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
 _RLE_HEADER = 64
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
-_HTJ2K = (uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
+_JPEG_2000 = (uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
 
 
 def decode(content: Any, indices: Sequence[int]) -> Iterator[NDArray[Any]]:
@@ -81,12 +81,12 @@ def _decoder(syntax: uid.UID) -> Decoder:
 
 def is_available(syntax: str) -> bool:
     """pydicom asks this of a plugin."""
-    return syntax in (*_JPEG, *_HTJ2K, *uid.JPEGLSTransferSyntaxes)
+    return syntax in (*_JPEG, *_JPEG_2000, *uid.JPEGLSTransferSyntaxes)
 
 
 def decode_jpeg(encoded: bytes, runner: Any) -> bytes:
     """A frame's samples as they are stored: pydicom turns YCbCr into RGB itself."""
-    if runner.transfer_syntax in _HTJ2K:
+    if runner.transfer_syntax in _JPEG_2000:
         pixels = imagecodecs.jpeg2k_decode(encoded)
     elif runner.transfer_syntax in _JPEG:
         unconverted = "YCbCr" if runner.samples_per_pixel == 3 else None

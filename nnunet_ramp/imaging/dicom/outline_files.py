@@ -92,7 +92,8 @@ def outlined(labels: NDArray[Any], structures: Mapping[str, Collection[int]], sc
 
 def item(**attributes: Any) -> Dataset:
     content = Dataset()
-    content.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(content, keyword, value)
     return content
 
 

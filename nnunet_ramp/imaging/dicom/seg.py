@@ -183,7 +183,7 @@ def write_seg(
     # highdicom's writer takes overlapping segments only as a volume each, which for a hundred on a CT is 5 GB.
     segments, model = outline_files.outlined(labels, structures, scan), outline_files.model_name(model)
     content = outline_files.new_instance(scan, uid.SegmentationStorage, "SEG", [*structures, model])
-    content.update(_BITMAP)
+    content.update(item(**_BITMAP))
     content.Rows, content.Columns = scan.slices.plane
     content.ContentLabel, content.ContentDescription = outline_files.LABEL, outline_files.WARNING
     content.ContentDate, content.ContentTime, content.ContentCreatorName = content.SeriesDate, content.SeriesTime, None

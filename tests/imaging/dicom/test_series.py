@@ -190,9 +190,8 @@ def test_a_tilted_or_uneven_series_is_resampled_with_its_outlines(note, outline)
         assert np.linalg.norm(middle - centre) < limit
     assert marked.sum() * np.prod(image.GetSpacing()) == pytest.approx(4 / 3 * np.pi * RADIUS**3, rel=0.06)
     assert 2 * (marked & bright).sum() / (marked.sum() + bright.sum()) > 0.92
-    header = read_header(Path("1/ct"))
-    same(header.slices.from_grid(marked), ball)
-    assert note in " ".join(header.notes)
+    same(read_header(Path("1/ct")).slices.from_grid(marked), ball)
+    assert note in result.summary
 
 
 def circles_around(centre, slices):
@@ -248,7 +247,7 @@ def test_a_localiser_within_a_series_is_left_out(ct, picture):
     result = converted(WITH_MASK)
     same(pixels(result), noise())
     same(labels(result), HEART)
-    assert "localiser" in " ".join(read_header(Path("1/ct")).notes)
+    assert "localiser" in result.summary
 
 
 def test_two_stacks_that_cross_are_an_error(ct):
