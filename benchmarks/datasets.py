@@ -2,10 +2,12 @@
 
 import csv
 import json
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -15,7 +17,7 @@ from PIL import Image
 
 from benchmarks.scenarios import CHEST, Scan, Scenario
 from nnunet_ramp.conversion.convert import convert
-from nnunet_ramp.storage.folders import Dataset, read_json
+from nnunet_ramp.storage.folders import ROOTS, Dataset, read_json
 
 
 class _QuickFingerprint(DatasetFingerprintExtractor):
@@ -24,6 +26,14 @@ class _QuickFingerprint(DatasetFingerprintExtractor):
     def run(self, overwrite_existing: bool = False) -> dict:
         self.num_foreground_voxels_for_intensitystats = 1e6
         return super().run(overwrite_existing)
+
+
+def use_folders(work: Path) -> None:
+    """Point nnU-Net at folders in `work`, and at the baseline trainers."""
+    for variable in ROOTS:
+        (work / variable).mkdir(parents=True, exist_ok=True)
+        os.environ[variable] = str(work / variable)
+    os.environ["nnUNet_extTrainer"] += os.pathsep + str(Path(__file__).with_name("baselines"))  # noqa: SIM112
 
 
 def build_training_set(
@@ -53,33 +63,37 @@ def build_scored_set(scenario: Scenario, scans: Sequence[Scan], data: Path, fold
     return Dataset.find(dataset_id)
 
 
-def write_sources(scenario: Scenario, scans: Sequence[Scan], data: Path, folder: Path) -> Path:
-    """Copy the scans with only the masks that they are annotated for, and describe them in a sources file."""
+def write_sources(scenario: Scenario, scans: Sequence[Scan], data: Path, folder: Path) -> dict[str, Any]:
+    """Copy the scans with only the masks that they are annotated for, and describe them for `convert`."""
     shutil.rmtree(folder, ignore_errors=True)
     is_xray = scenario.structures == CHEST
     ending = ".png" if is_xray else ".nii.gz"
-    lines = ['name = "Benchmark"', f'channels = ["{scenario.channel}"]']
-    lines.append(f"structures = {json.dumps(scenario.structures)}")
-    lines += [f"size = [{scenario.reduced}, {scenario.reduced}]"] if is_xray and scenario.reduced else []
-    lines += ['presence = "presence.csv"'] if scenario.weak_labels else []
+    sources: dict[str, Any] = {}
     presence = [["case", *scenario.structures]]
     for scan in scans:
-        case = folder / scan.collection / scan.name
+        case, pattern = folder / scan.collection / scan.name, folder / scan.collection / "{case}"
         case.mkdir(parents=True)
+        source = sources.setdefault(scan.collection, {"images": pattern / f"image{ending}"})
+        for name in scan.annotated:
+            source.setdefault("masks", {})[name] = pattern / f"{name}{ending}"
         if is_xray:
             _copy_xray(scan, data / scan.collection, case)
         else:
             ranges = _copy_volume(scan, scenario, data / scan.collection, case)
             presence.append([f"{scan.collection}_{scan.name}", *ranges])
-    for collection in dict.fromkeys(scan.collection for scan in scans):
-        lines += [f"[sources.{collection}]", f'images = "{collection}/{{case}}/image{ending}"']
-        for name in sorted({name for scan in scans if scan.collection == collection for name in scan.annotated}):
-            lines.append(f'masks.{name} = "{collection}/{{case}}/{name}{ending}"')
+    described: dict[str, Any] = {
+        "name": "Benchmark",
+        "channels": scenario.channel,
+        "structures": scenario.structures,
+        "sources": sources,
+    }
+    if is_xray and scenario.reduced:
+        described["size"] = [int(scenario.reduced)] * 2
     if scenario.weak_labels:
         with (folder / "presence.csv").open("w", newline="") as file:
             csv.writer(file).writerows(presence)
-    (folder / "sources.toml").write_text("\n".join(lines) + "\n")
-    return folder / "sources.toml"
+        described["presence"] = folder / "presence.csv"
+    return described
 
 
 def _copy_xray(scan: Scan, collection: Path, case: Path) -> None:

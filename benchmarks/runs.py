@@ -21,7 +21,7 @@ from nnunet_ramp.networks.cpu_layout import cpu_has_bfloat16, laid_out_for_cpu
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
-from nnunet_ramp.storage.folders import ROOTS, Dataset
+from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.training.configure import configure
 
 _PARTIAL, _EVERY_LABEL, SCORED = 1, 2, {"test": 3, "tuning": 4}
@@ -85,10 +85,7 @@ class Run:
 
     def execute(self, split: str) -> dict[str, Any]:
         """The scores. Needs a process of its own: it sets nnU-Net's variables."""
-        for variable in ROOTS:
-            (self.folder / variable).mkdir(parents=True, exist_ok=True)
-            os.environ[variable] = str(self.folder / variable)
-        os.environ["nnUNet_extTrainer"] += os.pathsep + str(Path(__file__).with_name("baselines"))  # noqa: SIM112
+        datasets.use_folders(self.folder)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with FileLock(self.folder / "preparing.lock"):
             self._prepare(split)

@@ -10,14 +10,15 @@ from nnunet_ramp.conversion.convert import convert
 
 
 def build_slabs(folder: Path, dataset_id: int, structures: int, shape: tuple[int, ...], cases: int = 60) -> None:
-    """Noise images, each labelled for one of the structures, which are slabs. Converted and planned."""
+    """Noise images, which share out the structures among them. Those are slabs. Converted and planned."""
     names = [f"slab{number}" for number in range(structures)]
     random = np.random.default_rng(0)
+    slabs = np.arange(np.prod(shape)).reshape(shape) * (structures + 1) // np.prod(shape)
+    kinds = min(cases, structures)
     for case in range(cases):
         (folder / str(case)).mkdir(parents=True, exist_ok=True)
-        mask = np.zeros(shape, np.uint8)
-        mask[8:-8, 2 * (case % structures) : 2 * (case % structures) + 4] = 1
-        for name, values in (("image", random.normal(size=shape).astype(np.float32)), (names[case % structures], mask)):
+        masks = {names[number]: np.uint8(slabs == number) for number in range(case % kinds, structures, kinds)}
+        for name, values in {"image": random.normal(size=shape).astype(np.float32), **masks}.items():
             sitk.WriteImage(sitk.GetImageFromArray(values), folder / str(case) / f"{name}.mha")
     made = {"images": folder / "{case}/image.mha", "masks": folder / "{case}/{structure}.mha"}
     convert(

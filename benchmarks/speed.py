@@ -13,7 +13,7 @@ from benchmarks import datasets, timing
 from benchmarks.scenarios import SCENARIOS
 from benchmarks.slabs import build_slabs
 from benchmarks.timing import ON_GPU, STOCK, Subject
-from nnunet_ramp.storage.folders import ROOTS
+from nnunet_ramp import configure
 
 _OURS = "nnUNetTrainerRAMP"
 
@@ -48,6 +48,16 @@ def step_settings(data: Path) -> list[Setting]:
     return [_public("chest-50", 1, data), hippocampus]
 
 
+def structure_settings() -> list[Setting]:
+    """On the small network, beside which the cost of the outputs shows most."""
+
+    def build(structures: int, folder: Path, dataset_id: int) -> None:
+        build_slabs(folder, dataset_id, structures, (64, 64, 64), cases=6)
+        configure(dataset_id, "small", "3d_fullres", small=True)
+
+    return [Setting(f"{count} structures", 100 + count, "small", partial(build, count)) for count in (3, 30, 117)]
+
+
 def loader_settings() -> list[Setting]:
     flat, solid = (256, 256), (64, 64, 64)
     return [_slabs(3, 3, flat), _slabs(4, 30, flat), _slabs(5, 3, solid), _slabs(6, 30, solid)]
@@ -75,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description="Measure the speed tables of docs/reference/benchmarks.md, on a GPU if any."
     )
-    parser.add_argument("part", choices=("steps", "loader"))
+    parser.add_argument("part", choices=("steps", "structures", "loader"))
     parser.add_argument("--data", type=Path, default=os.environ.get("NNUNET_RAMP_DATA"), help="or NNUNET_RAMP_DATA")
     parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))
     parser.add_argument("--trainers", nargs="+", default=[_OURS + suffix for suffix in suffixes])
@@ -85,21 +95,20 @@ def main() -> None:
     if options.part == "steps" and options.data is None:
         parser.error("name the data folder with --data or NNUNET_RAMP_DATA")
     work = options.work.resolve() / "speed"
-    for variable in ROOTS:
-        (work / variable).mkdir(parents=True, exist_ok=True)
-        os.environ[variable] = str(work / variable)
+    datasets.use_folders(work)
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    settings = step_settings(options.data) if options.part == "steps" else loader_settings()
+    parts = {"steps": partial(step_settings, options.data), "structures": structure_settings, "loader": loader_settings}
+    settings = parts[options.part]()  # type: ignore[operator]
     for setting in settings:
         if not (done := work / f"{setting.dataset_id}.done").exists():
             setting.build(work / str(setting.dataset_id), setting.dataset_id)
             done.touch()
     print(f"On {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}, with {os.cpu_count()} CPU cores", flush=True)
-    if options.part == "steps":
-        print_steps(settings, options.trainers, options.rounds, options.jobs)
-    else:
+    if options.part == "loader":
         print_loader(settings)
+    else:
+        print_steps(settings, options.trainers, options.rounds, options.jobs)
 
 
 if __name__ == "__main__":

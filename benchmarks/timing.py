@@ -17,7 +17,7 @@ import torch
 from nnunetv2.run.run_training import get_trainer_from_args
 from torch.utils.data._utils.pin_memory import pin_memory
 
-STOCK = "nnUNetTrainer"
+STOCK = "nnUNetTrainerBenchmarkOracle"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 _BATCHES = 4
@@ -65,7 +65,7 @@ def _trainer(subject: Subject) -> Any:
         trainer.initialize()
         if subject.trainer != STOCK:
             # The default's dearest phase, once the teacher has started.
-            trainer.kit.steps_done = int(0.4 * trainer.num_epochs * trainer.num_iterations_per_epoch)
+            trainer.kit.steps_done = int(0.4 * trainer.kit.steps)
         trainer.dataloader_train, _ = trainer.get_dataloaders()
     return trainer
 

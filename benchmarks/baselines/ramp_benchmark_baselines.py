@@ -14,13 +14,13 @@ class nnUNetTrainerBenchmarkOracle(nnUNetTrainer):
     """It does not mirror, since our trainers do not in any scenario. On a CPU it gets their layout and precision."""
 
     def initialize(self) -> None:
-        block = self.configuration_manager.configuration["ramp"]
-        self.num_epochs = block["epochs"]
-        self.num_iterations_per_epoch = block["steps_per_epoch"]
-        self.num_val_iterations_per_epoch = block["validation_steps"]
-        self.save_every = max(1, self.num_epochs // 20)
-        torch.manual_seed(block["seed"])
-        np.random.seed(block["seed"])
+        if block := self.configuration_manager.configuration.get("ramp"):
+            self.num_epochs = block["epochs"]
+            self.num_iterations_per_epoch = block["steps_per_epoch"]
+            self.num_val_iterations_per_epoch = block["validation_steps"]
+            self.save_every = max(1, self.num_epochs // 20)
+            torch.manual_seed(block["seed"])
+            np.random.seed(block["seed"])
         super().initialize()
         if self.device.type == "cpu":
             forward = laid_out_for_cpu(self.network).forward
