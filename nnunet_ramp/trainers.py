@@ -1,7 +1,6 @@
 """The trainers that `nnUNetv2_train -tr` finds."""
 
 from nnunet_ramp.adapter.base import RampTrainer
-from nnunet_ramp.recipe.overrides import overridden
 from nnunet_ramp.recipe.settings import (
     DEFAULT,
     Adversarial,
@@ -54,5 +53,5 @@ class nnUNetTrainerRAMP_ContourNoise(RampTrainer):
 class nnUNetTrainerRAMP_Full(RampTrainer):
     """The default with every ingredient of both papers: vicinal examples, weak labels, discriminator, contour noise."""
 
-    recipe = overridden(DEFAULT, {"adversarial": True, "teacher": {"consistency": {"contour": {"supervised": True}}}})
+    recipe = nnUNetTrainerRAMP.recipe_with(adversarial=True, teacher={"consistency": {"contour": {"supervised": True}}})
     adapts = True

@@ -23,6 +23,7 @@ from nnunet_ramp.functional.voxel_sums import overlap_counts
 from nnunet_ramp.ingredients.context import Hardware, over_ranks
 from nnunet_ramp.networks.cpu_layout import cpu_has_bfloat16
 from nnunet_ramp.networks.prior import start_at_prior
+from nnunet_ramp.recipe.overrides import overridden
 from nnunet_ramp.recipe.settings import Recipe, Rescue
 from nnunet_ramp.training.data.batch import unpacked
 from nnunet_ramp.training.data.channel_scales import channel_scales
@@ -69,6 +70,11 @@ class RampTrainer(nnUNetTrainer):
             self._follow(plan_run(type(self).__name__, self.recipe, self.adapts, *managers, fold))
         self._progress = torch.zeros(())
         self._resumed = False
+
+    @classmethod
+    def recipe_with(cls, **settings: Any) -> Recipe:
+        """This trainer's recipe with other settings, for a subclass: `recipe_with(epochs=100, teacher=False)`."""
+        return overridden(cls.recipe, settings)
 
     def _follow(self, run: Run) -> None:
         """Take the length and the rate from the recipe, but for those that a subclass or a mixin has set."""

@@ -64,7 +64,7 @@ def test_a_raw_dataset_is_planned_trained_resumed_and_reported(workspace, quickl
     phantoms.edit_json(raw / "dataset.json", lambda text: text["ramp"]["cases"]["case_000"]["annotated"].append("bar"))
     with pytest.raises(RampError, match=r"have changed since the checkpoint.*--restart"):
         nnunet_ramp.train(7, folds=0, small=True, device="cpu")
-    nnunet_ramp.train(7, folds=0, small=True, device="cpu", restart=True)
+    nnunet_ramp.train(7, small=True, device="cpu", restart=True)
     assert len(list((folders[0] / "earlier").glob("*/checkpoint_final.pth"))) == 1
 
 
