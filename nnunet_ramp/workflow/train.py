@@ -8,6 +8,7 @@ import torch
 from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoint
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
+from nnunet_ramp.adapter.base import RampTrainer
 from nnunet_ramp.adapter.folds import splits_of
 from nnunet_ramp.adapter.preflight import DEFAULT_TRAINER
 from nnunet_ramp.arguments import as_list
@@ -65,14 +66,7 @@ def train(
     found, chosen = Dataset.find(dataset), find_device(device)
     for variable in (PREPROCESSED, RESULTS):
         root(variable)
-    if not trainer.startswith(DEFAULT_TRAINER):
-        raise RampError(
-            f"The name of a trainer for partial labels begins with {DEFAULT_TRAINER}, and {trainer} does not."
-        )
-    try:
-        recursive_find_trainer_class_by_name(trainer)
-    except (RuntimeError, AttributeError):
-        raise RampError(f"nnU-Net finds no trainer {trainer}.") from None
+    _check_trainer(trainer)
     with joined(chosen) as ranks:
         wanted = ranks.first_only(lambda: _checked_folds(found, [str(fold) for fold in as_list(folds)]))
         name = ranks.first_only(lambda: made_ready(found, plans, configuration, small))
@@ -80,6 +74,15 @@ def train(
             _train_fold(found, (name, fold, trainer, plans), chosen, ranks, restart)
         report = ranks.first_only(lambda: write_report(found.name))
     return Training(found.model_folder(trainer, plans, name), tuple(wanted), report)
+
+
+def _check_trainer(name: str) -> None:
+    try:
+        kind = recursive_find_trainer_class_by_name(name)
+    except RuntimeError:
+        raise RampError(f"nnU-Net finds no trainer {name}.") from None
+    if not issubclass(kind, RampTrainer):
+        raise RampError(f"{name} is no trainer for partial labels. Use {DEFAULT_TRAINER}, or nnUNetv2_train.")
 
 
 def _checked_folds(dataset: Dataset, folds: list[str]) -> list[str]:
