@@ -38,7 +38,7 @@ def may_be_the_same(first: str, second: str) -> bool:
 def words_of(name: str) -> list[str]:
     # The L in "L3" numbers a lumbar vertebra.
     name = re.sub(r"(?i)(?<![a-z])l(?=\d)", " lumbar", name)
-    words = []
+    words: list[str] = []
     for word in re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])|\d+", name):
         word = _CHAMBERS.get(word.lower(), word.lower())
         words += [word] if word == "cleft" else re.sub("^(left|right)|(left|right)$", r" \g<0> ", word).split()

@@ -37,7 +37,7 @@ class ScanFacts:
             shape=shape[1:] if len(shape) == 3 and shape[0] == 1 else shape,
             spacing=None if spacing is None else tuple(float(step) for step in spacing),
             orientation=orientation,
-            intensity=tuple(tuple(np.percentile(own[thinned], [0.5, 50, 99.5]).tolist()) for own in channels),
+            intensity=tuple(tuple(np.percentile(channel[thinned], [0.5, 50, 99.5]).tolist()) for channel in channels),
         )
 
 
@@ -57,8 +57,8 @@ def summarise(
 
 def _annotation(table: AnnotationTable, structures: Sequence[str], sources: Mapping[str, list[str]]) -> str:
     records = [[table.cases[case] for case in cases] for cases in sources.values()]
-    rows = [["", *sources], ["cases", *(str(len(own)) for own in records)]]
-    rows += [[name, *(_count(name, own) for own in records)] for name in structures]
+    rows = [["", *sources], ["cases", *(str(len(at_source)) for at_source in records)]]
+    rows += [[name, *(_count(name, at_source) for at_source in records)] for name in structures]
     return _layout("Annotated cases per source", rows)
 
 
@@ -114,7 +114,7 @@ def _scans(sources: Mapping[str, list[ScanFacts]]) -> str:
                 _median([scan.shape for scan in scans], " x ", ".0f"),
                 spacing,
                 ", ".join(f"{code} ({count})" for code, count in orientations.most_common()) or "-",
-                "; ".join(_median(own, ", ", ".5g") for own in channels),
+                "; ".join(_median(percentiles, ", ", ".5g") for percentiles in channels),
             ]
         )
     return _layout("Scans per source (medians)", rows)

@@ -191,7 +191,7 @@ def fingerprint(dataset: DatasetId) -> None:
 
 def _pairs(options: list[str] | None) -> list[tuple[str, str]]:
     """Each NAME=VALUE. A bare value has the empty name."""
-    return [(name.strip(), value.strip()) for name, _, value in (own.rpartition("=") for own in options or ())]
+    return [(name.strip(), value.strip()) for name, _, value in (option.rpartition("=") for option in options or ())]
 
 
 def _tidy_up_when_stopped() -> None:

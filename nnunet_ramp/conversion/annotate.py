@@ -96,11 +96,13 @@ def annotate(
         threads=True,
     )
     Faults(result for result in results if isinstance(result, str)).raise_any()
-    contents = {case: own for case, own in zip(raw.files, results, strict=True) if isinstance(own, _Content)}
+    contents = {
+        case: content for case, content in zip(raw.files, results, strict=True) if isinstance(content, _Content)
+    }
     numbers = group_numbers(
         {
-            case: (patients.get(case, old[case].patient if case in old else None), ("scan", own.signature))
-            for case, own in contents.items()
+            case: (patients.get(case, old[case].patient if case in old else None), ("scan", content.signature))
+            for case, content in contents.items()
         }
     )
     records, ambiguous = {}, {}
@@ -108,7 +110,9 @@ def annotate(
         before = old.get(case)
         empty = {name: _meaning(name, cells.get(case, {}), meanings, before) for name in structures}
         weak = {
-            name: own for name, own in (before.presence if before else {}).items() if name not in cells.get(case, {})
+            name: label
+            for name, label in (before.presence if before else {}).items()
+            if name not in cells.get(case, {})
         }
         known_now, ambiguous[case] = weigh(case, raw.scheme, content.outlines, weak | content.weak, empty, faults)
         if before is not None:
@@ -134,7 +138,7 @@ def annotate(
         notes.append("Folds that are already trained followed the earlier splits. Train them again before scoring")
     facts = {case: content.facts for case, content in contents.items()}
     if (
-        len({own.orientation for own in facts.values()}) > 1
+        len({scan.orientation for scan in facts.values()}) > 1
         and new.reading.stack_axes
         and new.reading.slice_axis is None
     ):
@@ -198,17 +202,24 @@ def _read(raw: OpenDataset, case: str, cells: Mapping[str, Cell]) -> _Content | 
     boxes = {value: box for value, box in enumerate(ndimage.find_objects(labels), 1) if box}
     outlines = {}
     for name, values in scheme.values.items():
-        own = [boxes[value] for value in values if value in boxes]
-        box = tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*own, strict=True))
+        extents = [boxes[value] for value in values if value in boxes]
+        box = tuple(
+            slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*extents, strict=True)
+        )
         outlines[name] = Outline(box or None, whole=bool(scheme.own_values[name] & boxes.keys()))
     spacing = properties["spacing"]
     return _Content(
         outlines,
-        ScanFacts.measure(images, spacing if spatial else None, orientation_code(header.grid) if spatial else None),
-        measure_intensity(images, labels, spacing, scheme) if ct_channels(raw.dataset_json) else None,
+        ScanFacts.measure(
+            list(images), spacing if spatial else None, orientation_code(header.grid) if spatial else None
+        ),
+        measure_intensity(list(images), labels, spacing, scheme) if ct_channels(raw.dataset_json) else None,
         scan_signature(images[0]),
         case_digest([*files.images, files.label]),
-        {n: axes.of_range(own, header.grid.shape) if isinstance(own, SliceRange) else own for n, own in weak.items()},
+        {
+            n: axes.of_range(label, header.grid.shape) if isinstance(label, SliceRange) else label
+            for n, label in weak.items()
+        },
     )
 
 
@@ -219,7 +230,7 @@ def _check(
     ambiguous: Mapping[str, list[str]],
     faults: Faults,
 ) -> None:
-    gaps = {name: [case for case, own in ambiguous.items() if name in own] for name in structures}
+    gaps = {name: [case for case, names in ambiguous.items() if name in names] for name in structures}
     if any(gaps.values()):
         listing = "\n".join(f"  {name}: {some_of(cases)}" for name, cases in gaps.items() if cases)
         faults.append(

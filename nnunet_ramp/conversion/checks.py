@@ -21,13 +21,13 @@ def check_outcomes(
     for outcome in outcomes:
         faults += outcome.faults
     for source in config.sources:
-        own = [(case, outcome) for case, outcome in zip(cases, outcomes, strict=True) if case.source == source]
-        hopeless = _check_values(source, config, own, faults, notes)
-        _check_empty(source, own, hopeless, faults)
-        _check_palettes(source, own, faults)
-        _check_bright_on_black([edge for _, outcome in own for edge in outcome.edges], faults, notes)
-        for note in sorted({note for _, outcome in own for note in outcome.notes}):
-            notes.append(f"{note}: {some_of(case.name for case, outcome in own if note in outcome.notes)}")
+        results = [(case, outcome) for case, outcome in zip(cases, outcomes, strict=True) if case.source == source]
+        hopeless = _check_values(source, config, results, faults, notes)
+        _check_empty(source, results, hopeless, faults)
+        _check_palettes(source, results, faults)
+        _check_bright_on_black([edge for _, outcome in results for edge in outcome.edges], faults, notes)
+        for note in sorted({note for _, outcome in results for note in outcome.notes}):
+            notes.append(f"{note}: {some_of(case.name for case, outcome in results if note in outcome.notes)}")
     _check_overlaps(config, cases, outcomes, faults, notes)
 
 
@@ -45,10 +45,10 @@ def check_coverage(config: Sources, outcomes: Sequence[Outcome], faults: Faults,
 
 
 def _check_values(
-    source: str, config: Sources, own: Sequence[tuple[SourceCase, Outcome]], faults: Faults, notes: list[str]
+    source: str, config: Sources, results: Sequence[tuple[SourceCase, Outcome]], faults: Faults, notes: list[str]
 ) -> set[str]:
     """Returns the structures that are mapped to a value that no case holds."""
-    read = [(case, outcome.values) for case, outcome in own if outcome.values is not None]
+    read = [(case, outcome.values) for case, outcome in results if outcome.values is not None]
     if not read:
         return set()
     settings = config.sources[source]
@@ -68,16 +68,16 @@ def _check_values(
         return set()
     mapped = dict.fromkeys(key for keys in settings.map.values() for key in keys)
     # A file that could not be read may hold the rest.
-    missing = [key for key in mapped if key not in found and len(read) == sum(bool(case.labels) for case, _ in own)]
+    missing = [key for key in mapped if key not in found and len(read) == sum(bool(case.labels) for case, _ in results)]
     if missing:
         faults.append(not_found(source, missing, found))
     return {name for name, keys in settings.map.items() if set(keys) & set(missing)}
 
 
-def _check_palettes(source: str, own: Sequence[tuple[SourceCase, Outcome]], faults: Faults) -> None:
+def _check_palettes(source: str, results: Sequence[tuple[SourceCase, Outcome]], faults: Faults) -> None:
     """Programs that optimise a palette number its colours anew in each file."""
     first: dict[str, tuple[int, str]] = {}
-    for case, outcome in own:
+    for case, outcome in results:
         for colour, index in outcome.indices.items():
             earlier, where = first.setdefault(colour, (index, case.name))
             if earlier != index:
@@ -104,9 +104,9 @@ def _check_bright_on_black(edges: Sequence[MaskEdge], faults: Faults, notes: lis
         )
 
 
-def _check_empty(source: str, own: Sequence[tuple[SourceCase, Outcome]], skipped: set[str], faults: Faults) -> None:
+def _check_empty(source: str, results: Sequence[tuple[SourceCase, Outcome]], skipped: set[str], faults: Faults) -> None:
     ambiguous: dict[str, list[str]] = {}
-    for case, outcome in own:
+    for case, outcome in results:
         for name in outcome.ambiguous:
             if name not in skipped:
                 ambiguous.setdefault(name, []).append(case.name)

@@ -115,7 +115,9 @@ def _convert(
     done = dict(zip((case.name for case in cases), outcomes, strict=True))
     table = AnnotationTable(
         cases={
-            case: own.record.model_copy(update={"patient": patients[case]}) for case, own in done.items() if own.record
+            case: outcome.record.model_copy(update={"patient": patients[case]})
+            for case, outcome in done.items()
+            if outcome.record
         },
         digest=dataset_digest(outcome.digest for outcome in outcomes),
         reading=layout.reading,

@@ -64,7 +64,9 @@ def merge(
         "structures": list(structures.values()),
         "regions": inside,
         "size": size,
-        "sources": {own: {"nnunet": raw.folder.as_posix(), **settings} for own, raw in zip(names, found, strict=True)},
+        "sources": {
+            source: {"nnunet": raw.folder.as_posix(), **settings} for source, raw in zip(names, found, strict=True)
+        },
     }
     return convert(content, dataset_id, overwrite=overwrite, dry_run=dry_run, workers=workers)
 

@@ -22,7 +22,7 @@ from nnunet_ramp.evaluation.references import (
     find_predictions,
     find_references,
 )
-from nnunet_ramp.evaluation.score_files import check_output, save_evaluation
+from nnunet_ramp.evaluation.score_files import check_scores_path, save_evaluation
 from nnunet_ramp.evaluation.scores import CaseScore, Evaluation, Unit, group_score
 from nnunet_ramp.evaluation.scoring import ScoredCase, score_cases
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
@@ -71,7 +71,7 @@ def evaluate(
     if not first.files:
         raise RampError("There are no predictions to score.")
     if output is not None:
-        check_output(Path(output))
+        check_scores_path(Path(output))
     true = find_references(opened, first, None if references is None else Path(references), missing, subset)
     cases = [case for case, record in true.records.items() if record.scored]
     if not cases:
@@ -176,7 +176,9 @@ class _Scorer:
             measured = {}
             for unit, spacing in spacings.items():
                 # Most structures are small, and a dataset may have a hundred.
-                box = enclosing([own[value - 1] for own in boxes for value in scheme.values[name]], len(spacing))
+                box = enclosing(
+                    [by_value[value - 1] for by_value in boxes for value in scheme.values[name]], len(spacing)
+                )
                 predicted, true = (np.isin(values[box], scheme.values[name], kind="sort") for values in maps)
                 ignored = None if scheme.ignore is None else maps[1][box] == scheme.ignore
                 measured[unit] = measure_distances(predicted, true, spacing, self.tolerance, ignored, maps[1].shape)

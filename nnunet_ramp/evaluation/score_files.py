@@ -27,7 +27,7 @@ HEADERS = {
 ALL = "(all)"
 
 
-def check_output(output: Path) -> None:
+def check_scores_path(output: Path) -> None:
     """Before the work: the files can be written, and would replace nothing but an earlier evaluation."""
     if output.suffix.lower() != ".json" or output.is_dir():
         raise RampError(f"The output is {output}. Expected a file name that ends in .json; the CSV files go beside it.")

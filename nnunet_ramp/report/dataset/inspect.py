@@ -15,7 +15,7 @@ from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import shown
 from nnunet_ramp.report.dataset.mixes import Mix, can_mix, draw_cases, mix
 from nnunet_ramp.report.dataset.problems import find_problems
-from nnunet_ramp.report.dataset.survey import survey
+from nnunet_ramp.report.dataset.survey import survey_cases
 from nnunet_ramp.report.html import check_output, write_page
 from nnunet_ramp.report.scans import Scans, spread
 from nnunet_ramp.storage.folders import Dataset
@@ -78,9 +78,9 @@ def inspect(dataset: int | str, output: Path | str | None = None, *, cases: str 
         raise RampError(f"{found.name} has no case {some_of(unknown)}. Its cases are {some_of(records, 4)}.")
     path = check_output(found.raw / "inspection.html" if output is None else Path(output))
 
-    surveys = survey(scans)
-    facts = {case: own.facts for case, own in surveys.items()}
-    chosen = cases or [case for own in scans.table.sources.values() for case in spread(own, OVERLAYS_PER_SOURCE)]
+    surveys = survey_cases(scans)
+    facts = {case: found.facts for case, found in surveys.items()}
+    chosen = cases or [case for listed in scans.table.sources.values() for case in spread(listed, OVERLAYS_PER_SOURCE)]
     overlays: dict[str, list[Picture]] = {}
     for case in shown(chosen, "Drawing cases"):
         overlays.setdefault(records[case].source, []).append(_overlay(scans, case))

@@ -77,8 +77,8 @@ def mix(scans: Scans, drawn: dict[str, list[str]], rng: np.random.Generator) -> 
         torch.tensor([len(structures) for structures in drawn.values()], dtype=torch.float32),
     )
     target = {
-        name: share * scans.mask(own, name)
-        for structures, own, share in zip(drawn.values(), labels, shares.numpy(), strict=True)
+        name: share * scans.mask(supplied, name)
+        for structures, supplied, share in zip(drawn.values(), labels, shares.numpy(), strict=True)
         for name in structures
     }
     colour, image = structure_colours(scans.scheme.structures), mixed[0].numpy()

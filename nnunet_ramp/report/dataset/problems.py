@@ -67,13 +67,15 @@ def _rare(scans: Scans, surveys: Surveys) -> Iterator[str]:
 
 
 def _orientations(scans: Scans, surveys: Surveys) -> Iterator[str]:
-    axes = {case: own.grid.directions for case, own in surveys.items() if own.grid.directions is not None}
+    axes = {case: found.grid.directions for case, found in surveys.items() if found.grid.directions is not None}
     if not axes:
         return
     mean = np.mean(list(axes.values()), axis=0)
-    usual = max(axes.values(), key=lambda own: float((own * mean).sum()))
+    usual = max(axes.values(), key=lambda directions: float((directions * mean).sum()))
     # Oblique stacks differ by tens of degrees. A flipped or swapped axis differs by 90 or more.
-    if turned := [case for case, own in axes.items() if (own * usual).sum(axis=1).min() < np.cos(np.radians(75))]:
+    if turned := [
+        case for case, directions in axes.items() if (directions * usual).sum(axis=1).min() < np.cos(np.radians(75))
+    ]:
         yield (
             f"The network would see {some_of(turned, 4)} flipped or turned against the other scans. Converting the "
             "dataset with `nnunet-ramp convert` or `merge` gives it one orientation."

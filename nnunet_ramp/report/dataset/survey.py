@@ -28,7 +28,7 @@ class CaseSurvey:
     """How far each lies from the middle towards the patient's left, or a 2D image's right, in image widths."""
 
 
-def survey(scans: Scans) -> dict[str, CaseSurvey]:
+def survey_cases(scans: Scans) -> dict[str, CaseSurvey]:
     cases = list(scans.table.cases)
     found = map_cases(lambda case: _survey_case(scans, case), cases, "Reading cases", workers=4, threads=True)
     return dict(zip(cases, found, strict=True))
@@ -60,5 +60,5 @@ def _facts(scans: Scans, case: str, channels: NDArray[Any], grid: ArrayAxes, loc
     steps = grid.directions * np.array(grid.spacing)[:, None]
     stored = axes.of_grid(Grid(channels.shape[1:], affine_from(steps, np.zeros(3))))
     return ScanFacts.measure(
-        [axes.of_array(own) for own in channels], stored.spacing.tolist(), orientation_code(stored)
+        [axes.of_array(channel) for channel in channels], stored.spacing.tolist(), orientation_code(stored)
     )

@@ -67,7 +67,7 @@ def dropout_picture(run: ValidatedRun, finding: Finding) -> Picture:
     case = sorted(finding.sizes, key=finding.sizes.__getitem__)[(len(finding.sizes) - 1) // 2]
     (image, grid), predicted = scans.image(case), run.predicted_labels(case)
     # The fullest slice of a lost structure would flatter the model, so the others choose the slice.
-    own = scans.mask(predicted, finding.structure)
-    plane = fullest_plane(grid, own if finding.oversized else (predicted > 0) & ~own)
+    structure = scans.mask(predicted, finding.structure)
+    plane = fullest_plane(grid, structure if finding.oversized else (predicted > 0) & ~structure)
     caption = f"{case}: the model's outlines. Look for {finding.structure}."
     return slice_picture(caption, plane, plane.cut(image), outlines(scans.scheme, plane.cut(predicted)))

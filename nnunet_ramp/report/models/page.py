@@ -88,14 +88,14 @@ def write_report(
     scans.check_cases_listed()
     runs, left_out = [], {}
     for model in models:
-        own = runs_of(scans, model) if model.was_trained_on(scans.dataset_json) else None
-        current = [run for run in own or () if run.is_current()]
+        validated = runs_of(scans, model) if model.was_trained_on(scans.dataset_json) else None
+        current = [run for run in validated or () if run.is_current()]
         runs += current
-        if own is None or len(current) < len(own):
+        if validated is None or len(current) < len(validated):
             left_out[model.name] = (
                 "It, or a fold of it, was trained on other data than the dataset holds now. Train it again."
             )
-        elif not own:
+        elif not validated:
             remedies = [f"Run: {model.validation_command(fold)}" for fold in model.trained_folds()]
             left_out[model.name] = f"No fold has finished its validation. {[*remedies, 'Train one to its end.'][0]}"
     if not runs:

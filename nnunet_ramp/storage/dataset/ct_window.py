@@ -43,7 +43,7 @@ class CaseIntensity:
     def permuted(self, order: Sequence[int]) -> "CaseIntensity":
         """As measured on the transposed arrays."""
         sizes = {name: getattr(self, name) for name in ("spacing", "shape", "cropped_shape")}
-        return replace(self, **{name: tuple(own[axis] for axis in order) for name, own in sizes.items()})  # type: ignore[arg-type]
+        return replace(self, **{name: tuple(size[axis] for axis in order) for name, size in sizes.items()})  # type: ignore[arg-type]
 
 
 def ct_channels(dataset_json: Mapping[str, Any]) -> list[int]:
@@ -91,7 +91,7 @@ def measure_intensity(
 def quartiles(cases: Sequence[CaseIntensity], channels: Sequence[int]) -> dict[str, dict[str, list[float]]]:
     """The value of `QUARTILES_KEY`."""
     typical = _typical(cases)
-    return {str(index): {name: own[index, 1:3].tolist() for name, own in typical.items()} for index in channels}
+    return {str(index): {name: levels[index, 1:3].tolist() for name, levels in typical.items()} for index in channels}
 
 
 def fingerprint(cases: Sequence[CaseIntensity]) -> dict[str, Any]:
@@ -140,8 +140,8 @@ def write_fingerprint(dataset: int | str) -> None:
 def check_ct_window(dataset: Dataset, plans: Mapping[str, Any]) -> None:
     """Raise if the plans' CT window cuts off more than a quarter of a structure at either end."""
     dataset_json = dataset.dataset_json()
-    schemes = [own.get("normalization_schemes", []) for own in plans["configurations"].values()]
-    channels = [i for i in ct_channels(dataset_json) if any(own[i : i + 1] == ["CTNormalization"] for own in schemes)]
+    schemes = [settings.get("normalization_schemes", []) for settings in plans["configurations"].values()]
+    channels = [i for i in ct_channels(dataset_json) if any(used[i : i + 1] == ["CTNormalization"] for used in schemes)]
     # Without a table every case holds every structure, and none is rare.
     if not channels or TABLE_KEY not in dataset_json:
         return

@@ -27,12 +27,14 @@ def make_splits(table: AnnotationTable) -> Splits:
     shown = {key: {name for case in cases for name in table.cases[case].marked} for key, cases in patients.items()}
     holders = Counter(name for names in shown.values() for name in names)
     strata = {key: _strata(table, cases) for key, cases in patients.items()}
-    sizes = Counter(stratum for own in strata.values() for stratum in own)
+    sizes = Counter(stratum for brought in strata.values() for stratum in brought)
 
     members: list[list[int | str]] = [[] for _ in range(FOLDS)]
     held_out: list[Counter[str]] = [Counter() for _ in range(FOLDS)]
     filled: list[Counter[tuple[str, str]]] = [Counter() for _ in range(FOLDS)]
-    rarest_first = {key: sorted(own, key=lambda stratum: (sizes[stratum], stratum)) for key, own in strata.items()}
+    rarest_first = {
+        key: sorted(brought, key=lambda stratum: (sizes[stratum], stratum)) for key, brought in strata.items()
+    }
     candidates = [key for key in patients if strata[key]]
     for key in sorted(candidates, key=lambda key: [(sizes[stratum], stratum) for stratum in rarest_first[key]]):
         allowed = [fold for fold in range(FOLDS) if all(held_out[fold][n] + 1 < holders[n] for n in shown[key])]
