@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -60,15 +60,20 @@ def measure(folder: Path, masks: int) -> tuple[float, float, float]:
         '[sources.ct]\nimages = "cases/{case}/ct.nii.gz"\nmasks = "cases/{case}/{structure}.nii.gz"\n'
     )
     roots = {f"nnUNet_{name}": str(folder / "nnunet" / name) for name in ("raw", "preprocessed", "results")}
-    command = [str(Path(sys.executable).with_name("nnunet-ramp")), "convert", str(folder / "sources.toml"), "-d", "1"]
-    start = time.perf_counter()
-    process = subprocess.Popen(command, env=os.environ | roots, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - start
-    if status:
-        sys.exit("The conversion failed.")
+    measured = timed(["convert", str(folder / "sources.toml"), "-d", "1"], roots)
     shutil.rmtree(folder / "nnunet")
-    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return measured
+
+
+def timed(arguments: Sequence[str], variables: Mapping[str, str]) -> tuple[float, float, float]:
+    """The seconds, CPU seconds and megabytes of one `nnunet-ramp` command."""
+    command = [str(Path(sys.executable).with_name("nnunet-ramp")), *arguments]
+    start = time.perf_counter()
+    process = subprocess.Popen(command, env={**os.environ, **variables}, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{arguments[0]} failed.")
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def main() -> None:

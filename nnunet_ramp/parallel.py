@@ -25,6 +25,7 @@ def map_cases(
     workers: int | None = None,
     bytes_each: int = 0,
     threads: bool = False,
+    unit: str = "case",
 ) -> list[Result]:
     """`work` on each item, in order. No worker is still writing once this has returned or raised.
 
@@ -46,7 +47,7 @@ def map_cases(
             stack.callback(running.close)
             results = running
         try:
-            return list(tqdm(results, title, len(items), unit="case", delay=1, mininterval=1))
+            return list(tqdm(results, title, len(items), unit=unit, delay=1, mininterval=1))
         except (BrokenExecutor, MemoryError):
             raise RampError("A worker ran out of memory, or was killed. Try again with --workers 1.") from None
 

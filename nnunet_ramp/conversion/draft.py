@@ -83,11 +83,8 @@ def _is_likely_wanted(group: NameGroup, sets: int) -> bool:
 
 
 def _entry(group: NameGroup) -> str:
-    # One spelling finds those that differ from it only in letter case and separators.
-    spellings = {plain(name): name for name in reversed(group.names)}
-    names = [name for name in group.names if name in spellings.values()]
     key = file_name(group.structure.name)
-    return f"{key if key.isascii() and key else quoted(key)} = {_listed(names)}    # drawn in {group.drawn}"
+    return f"{key if key.isascii() and key else quoted(key)} = {_listed(group.names)}    # drawn in {group.drawn}"
 
 
 def _answers(index: DicomIndex, channels: Sequence[str], taken: Sequence[NameGroup]) -> Iterator[str]:

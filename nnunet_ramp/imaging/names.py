@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from nnunet_ramp.errors import RampError, some_of
 
@@ -22,6 +23,7 @@ _MODALITIES = {
 _CONTRASTS = ("flair", "adc", "dwi", "swi", "stir", "t1", "t2")
 
 
+@lru_cache(maxsize=16384)
 def plain(name: str) -> str:
     """What two spellings of a name share: all but letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())

@@ -54,8 +54,10 @@ def find_rois(case: SourceCase, files: Mapping[Image, Segments], header: Header)
         rois: dict[tuple[Image, int], Roi] = {}
         for rank, key in enumerate(map(str, outline.keys)):
             for file, segments in files.items():
+                # A name that stands in the list as it is spelt counts at its own place there.
+                names = ["" if name != key and name in outline.keys else name for name in segments.names]
                 with blaming(file):
-                    for index in matching_names(segments.names, key):
+                    for index in filter(names.__getitem__, matching_names(names, key)):
                         name = segments.names[index]
                         rois.setdefault((file, index), Roi(file, index, name, rank, name != key and has_wildcard(key)))
         if len(rois) > 1:

@@ -72,7 +72,9 @@ def index_files(folder: Path, files: Sequence[Path], workers: int | None = None)
     """`index_folder` for only these of the folder's files."""
     damaged: dict[Path, str] = {}
     batches = [files[start : start + _BATCH] for start in range(0, len(files), _BATCH)]
-    read = map_cases(read_entries, batches, f"Reading the headers of {len(files):,} files", workers=workers)
+    read = map_cases(
+        read_entries, batches, f"Reading the headers of {len(files):,} files", workers=workers, unit="batch"
+    )
     images: dict[tuple[str, ...], list[Entry]] = {}
     outline_sets: dict[str, OutlineSet] = {}
     others: Counter[str] = Counter()

@@ -39,6 +39,7 @@ def test_the_case_with_two_aliases_is_named_and_the_case_with_one_is_kept(answer
     [
         (["Organ", "Pump"], [{"Organ": HERE, "Pump": HERE}, {"Pump": HERE}, {"Organ": [], "Pump": HERE}], [36] * 3),
         (["Heart", "Herz"], [{"Heart": HERE, "Herz": []}, {"Herz": HERE}], [36, 36]),
+        (["heart", "Heart", "HEART"], [{"Heart": [], "HEART": HERE}, {"heart": HERE}], [36, 36]),
         (["Upper", "Lower"], [{"Upper": HERE, "Lower": ELSEWHERE}, {"Upper": HERE}], [72, None]),
         (["Upper", "Lower"], [{"Upper": HERE, "Lower": []}, {"Lower": HERE}], [None, 36]),
         (["Lung_L", "Lung_R", "Lt Lung"], [{"Lung_L": HERE, "Lung_R": ELSEWHERE}, {"Lt Lung": HERE}], [72, None]),
@@ -53,7 +54,16 @@ def test_the_case_with_two_aliases_is_named_and_the_case_with_one_is_kept(answer
             [72] * 3,
         ),
     ],
-    ids=["copies", "empty alias", "parts", "empty part", "alias of a part", "sides that never meet", "whole and parts"],
+    ids=[
+        "copies",
+        "empty alias",
+        "case",
+        "parts",
+        "empty part",
+        "alias of a part",
+        "sides that never meet",
+        "whole and parts",
+    ],
 )
 def test_aliases_and_parts_are_told_apart(names, cases, expected):
     assert sizes(converted(source(names, *cases))) == expected
