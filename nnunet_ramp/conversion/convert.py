@@ -164,7 +164,8 @@ def _patients(survey: Survey, outcomes: Sequence[Outcome]) -> dict[str, int | No
         for case, header, outcome in zip(survey.cases, survey.headers, outcomes, strict=True)
     }
     for source in dict.fromkeys(case.source for case in survey.cases):
-        ids = [ties[case.name][1] for case in survey.cases if case.source == source and ties[case.name][1]]
+        unnamed = [case.name for case in survey.cases if case.source == source and case.patient is None]
+        ids = [ties[case][1] for case in unnamed if ties[case][1]]
         if len(ids) > 5 and len(set(ids)) == 1:
             survey.notes.append(
                 f"All {len(ids)} DICOM cases of {source} have one PatientID, and stay in one fold. If they are "

@@ -21,6 +21,7 @@ _REASONS = {"target": "holds other structures", "helper": "looks like a margin o
 
 def draft_sources(index: DicomIndex, groups: Sequence[NameGroup], beside: Path) -> str:
     """The file's text, with paths from the folder `beside`."""
+    index = replace(index, outline_sets=[own for own in index.outline_sets if not own.is_prediction])
     pairs = pair_outline_sets(index)
     outlined = list(dict.fromkeys(series for referred in pairs.values() for series in referred))
     scans = [own for own in index.series if own.is_scan]

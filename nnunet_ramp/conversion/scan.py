@@ -82,7 +82,7 @@ def scan(
             f"{folder} holds no DICOM image that can be read.{damaged} Unpack any archives first. "
             "For other formats, write a sources file with `images`."
         )
-    groups = group_names(index.outline_sets)
+    groups = group_names(own for own in index.outline_sets if not own.is_prediction)
     draft = draft_sources(index, groups, Path.cwd() if target is None else target.parent)
     if target is not None:
         write_text(target, draft)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -22,6 +22,7 @@ from nnunet_ramp.tables import write_csv
 
 KEY_FILE = "case_key.csv"
 _ASKED_AT_ONCE = 20
+_MANY_SCANS = 5
 
 
 def dicom_cases(name: str, index: DicomIndex, config: Sources, faults: Faults, notes: list[str]) -> list[SourceCase]:
@@ -69,7 +70,13 @@ def dicom_cases(name: str, index: DicomIndex, config: Sources, faults: Faults, n
             outlines = {own: OutlineSource(keys=keys[own], empty=source.meaning_of_empty(own)) for own in keys if sets}
             labels = {ImageFiles(own.path, label=f"outline set {own.id}"): scan.outline_sets[own] for own in sets}
             given = patient if patient and scans_of[patient] == 1 else scan.name
-            cases.append(SourceCase(case, name, given, scan.images, labels, outlines, spacing=source.spacing))
+            person = _person(scan, source, index.folder)
+            cases.append(SourceCase(case, name, given, scan.images, labels, outlines, {}, person, source.spacing))
+    if len(cases) > _MANY_SCANS and len({case.patient for case in cases}) == 1 and cases[0].patient:
+        notes.append(
+            f"All {len(cases)} cases of {name} are one patient's, and stay in one fold. If an anonymiser gave every "
+            'patient one id, set patient = "study" or "folder"'
+        )
     _ask(
         name,
         questions,
@@ -93,6 +100,7 @@ def outline_rivals(sets: Sequence[OutlineSet], keys: Mapping[str, tuple[Key, ...
 
 def describe_outline_set(own: OutlineSet) -> str:
     facts = f"{len(own.names)} name{'s' * (len(own.names) != 1)}{dated(own.date)}{', approved' * own.approved}"
+    facts += ", predicted by a model" * own.is_prediction
     return f"{own.id}  {own.modality} '{own.label}', {facts}"
 
 
@@ -114,10 +122,19 @@ def write_key(folder: Path, cases: Sequence[SourceCase], config: Sources) -> Non
         write_csv(folder / KEY_FILE, ("case", "content", "file"), rows)
 
 
+def _person(scan: DicomScan, source: Source, folder: Path) -> Hashable | None:
+    """What the scans of one patient share."""
+    first = scan.series[0]
+    if source.patient == "folder":
+        return folder / first.image.members[0].relative_to(folder).parts[0]
+    return first.tags.study if source.patient == "study" else first.tags.patient or None
+
+
 def _is_wanted(own: OutlineSet, source: Source) -> bool:
     wanted = source.outlines
     return own.id in source.use or (
-        (not wanted.label or any(fits(own.label, pattern) for pattern in wanted.label))
+        not own.is_prediction
+        and (not wanted.label or any(fits(own.label, pattern) for pattern in wanted.label))
         and wanted.modality in (None, own.modality)
         and wanted.approved in (None, own.approved)
     )
@@ -176,6 +193,11 @@ def _report_left_out(
 ) -> None:
     if index.damaged:
         notes.append(f"Files of {name} that cannot be read, left out: {some_of(index.damaged, 20)}")
+    if predicted := [own.id for own in index.outline_sets if own.is_prediction and own.id not in source.use]:
+        notes.append(
+            f"Outline sets of {name} that a model predicted, left out: {some_of(predicted)}. Once a person has "
+            "corrected one, approve it or name it in `use`"
+        )
     if idle := set(offered).difference(useful):
         notes.append(f"Outline sets of {name} that name no structure, left out: {some_of(sorted(o.id for o in idle))}")
     pairs = pair_outline_sets(replace(index, outline_sets=list(useful)), source.pair_by_frame)

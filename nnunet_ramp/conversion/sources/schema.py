@@ -114,7 +114,9 @@ class Source(_Strict):
             raise ValueError(f"has `{min(given)}`, which is for a source with `dicom`")
         if self.series and self.nnunet:
             raise ValueError("has `series`, which is for DICOM")
-        if self.patient and not self.nnunet:
+        if self.dicom and self.patient not in (None, "study", "folder"):
+            raise ValueError('has a `patient` that is neither "study" nor "folder"')
+        if self.patient and self.images:
             raise ValueError("has `patient`, which is for nnU-Net datasets. Put {patient} into the `images` pattern")
         if any("{structure}" not in pattern for pattern in self.masks.get("", ())):
             raise ValueError('needs {structure} in `masks`, or a table such as masks = { heart = "{case}/heart.png" }')

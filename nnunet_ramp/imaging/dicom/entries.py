@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nnunet_ramp.errors import RampError, blaming
 from nnunet_ramp.imaging.dicom.headers import frame_value, is_dicom, is_scan, open_file, unvalidated
+from nnunet_ramp.imaging.dicom.outline_files import LABEL, MAKER
 from nnunet_ramp.imaging.dicom.rtstruct import StructureSet
 
 NOT_DICOM = "not DICOM"
@@ -53,6 +54,8 @@ class OutlineSet(NamedTuple):
     date: str
     """With the time, as DICOM writes both."""
     approved: bool
+    is_prediction: bool
+    """Whether one of our models drew it, and nobody has approved it."""
     names: tuple[str, ...]
     empty: frozenset[str]
     """The names under which no area is outlined."""
@@ -164,14 +167,18 @@ def _outline_set(path: Path, content: Any, patient: str, modality: str) -> Outli
         _text(own, "ReferencedSOPInstanceUID") for own in images
     }
     when = "StructureSet" if modality == "RTSTRUCT" else "Content"
+    label = _text(content, "StructureSetLabel") or _text(content, "SeriesDescription")
+    approved = _text(content, "ApprovalStatus") == "APPROVED"
     return OutlineSet(
         id=_digest(path),
         path=path,
         patient=patient,
         modality=modality,
-        label=_text(content, "StructureSetLabel") or _text(content, "SeriesDescription"),
+        label=label,
         date=_text(content, f"{when}Date") and _text(content, f"{when}Date") + _text(content, f"{when}Time"),
-        approved=_text(content, "ApprovalStatus") == "APPROVED",
+        approved=approved,
+        # A planning system that passes the file on puts in its own name, and keeps the label.
+        is_prediction=(_text(content, "Manufacturer") == MAKER or label == LABEL) and not approved,
         names=tuple(names),
         empty=frozenset(names) - {name for name, has_area in zip(names, drawn, strict=True) if has_area},
         refers_to=frozenset(uids - {""}),

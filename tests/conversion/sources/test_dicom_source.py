@@ -12,6 +12,9 @@ import numpy as np
 import pydicom
 import pytest
 
+from nnunet_ramp.imaging.dicom.outline_files import item
+from nnunet_ramp.imaging.dicom.rtstruct import write_rtstruct
+from nnunet_ramp.imaging.dicom.series import open_series
 from tests.support.dicoms import radiograph, segmentation, series, write, write_patient
 from tests.support.scan_files import (
     FLAT_HEART,
@@ -140,6 +143,43 @@ def test_a_set_whose_series_is_missing_is_not_laid_on_another_unasked():
     assert "pair_by_frame = true" in refusal(EXPORT)
     result = converted(EXPORT + "pair_by_frame = true")
     same(labels(result, case_of(result, 2)), HEART)
+
+
+def test_a_models_own_outlines_are_no_labels_until_somebody_says_so():
+    patient("p1", 1)
+    write_rtstruct(Path("export/predicted"), HEART, {"heart": [1]}, open_series(Path("export")))
+    patient("p2", 2, {"heart": 1})
+    result = converted(EXPORT)
+    assert result.table.cases[case_of(result, 1)].annotated == ()
+    predicted = re.search("a model predicted, left out: (\\w+)", result.summary)[1]
+    result = converted(EXPORT + f'use = "{predicted}"', dataset_id=502)
+    same(labels(result, case_of(result, 1)), HEART)
+
+
+@pytest.mark.parametrize(("setting", "patients"), [("", [1, 1, 1]), ("study", [None] * 3), ("folder", [1, 1, None])])
+def test_patients_that_share_an_anonymisers_id_can_be_told_apart(setting, patients):
+    for seed, folder in enumerate(("a/first", "a/second", "b")):
+        ids = {"StudyInstanceUID": f"1.{seed}", "FrameOfReferenceUID": f"2.{seed}"}
+        write_patient(f"export/{folder}", noise(seed), HEART, {"heart": 1}, patient="anon", modality="MR", **ids)
+    result = converted(EXPORT + (setting and f'patient = "{setting}"'))
+    assert [result.table.cases[case_of(result, seed)].patient for seed in range(3)] == patients
+
+
+def test_an_enhanced_file_with_two_echoes_gives_two_channels():
+    slices = series(np.concatenate([noise(1), noise(2)]), Modality="MR")
+    content = slices[0]
+    content.PerFrameFunctionalGroupsSequence = [
+        item(
+            PlanePositionSequence=[item(ImagePositionPatient=slices[index // 2].ImagePositionPatient)],
+            MREchoSequence=[item(EffectiveEchoTime=9.0 - 5 * (index % 2))],
+        )
+        for index in range(len(slices))
+    ]
+    content.set_pixel_data(np.stack([noise(2), noise(1)], axis=1).reshape(-1, *SHAPE[1:]), "MONOCHROME2", 16)
+    write("export/both", content)
+    save("both.nii", HEART)
+    result = converted('images = "export/{case}"\nmasks = { heart = "{case}.nii" }', channels=["one", "two"])
+    same([pixels(result, "a_both", channel) for channel in range(2)], [noise(1), noise(2)])
 
 
 def test_a_wildcard_joins_what_it_fits_and_respects_separators():
