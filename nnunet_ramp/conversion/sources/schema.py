@@ -128,7 +128,7 @@ class Source(_Strict):
 
 
 class Sources(_Strict):
-    name: str
+    name: Annotated[str, Field(min_length=1)]
     channels: Annotated[Names, Field(min_length=1)]
     structures: Annotated[Names, Field(min_length=1, max_length=MAX_STRUCTURES)]
     regions: dict[str, Names] = {}
@@ -214,9 +214,10 @@ def read_sources(path: Path) -> Sources:
     try:
         content = tomllib.loads("\n".join(text.splitlines()))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise RampError(
-            f'{path} is not valid TOML: {error}. Put text between straight quotes ("), and write paths with /.'
-        ) from None
+        remedy = 'Put text between straight quotes ("), and write paths with /.'
+        if "\xa0" in text:
+            remedy = "It holds non-breaking spaces, as text that was copied from a web page does. Type them anew."
+        raise RampError(f"{path} is not valid TOML: {error}. {remedy}") from None
     return parse_sources(content, str(path))
 
 

@@ -24,7 +24,8 @@ def candidate_tables(path: Path) -> Iterator[Rows]:
     if zipfile.is_zipfile(path):
         yield from _sheets(path)
         return
-    text = read_text(path)
+    # Exports of fixed-width fields pad them with NUL.
+    text = read_text(path).replace("\0", "")
     for delimiter in ",;\t|":
         with blaming(path):
             rows = list(csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True))

@@ -84,6 +84,11 @@ def test_a_cell_is_read_as_written_or_refused_by_name(cell):
                 read(f"{folder}/t.csv")
 
 
+def test_padding_with_nul_does_not_hide_a_case():
+    Path("t.csv").write_text("case,heart\n12\0\0,yes\n007,no\0\n")
+    assert read("t.csv") == {"a_12": {"heart": True}, "a_007": {"heart": False}}
+
+
 def workbook(*rows, merged=()):
     book = openpyxl.Workbook()
     for row in rows:

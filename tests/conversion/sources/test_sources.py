@@ -163,6 +163,7 @@ def test_regions_put_a_liver_source_beside_a_liver_and_tumour_source():
 @pytest.mark.parametrize(
     ("body", "top", "cause"),
     [
+        ('images\xa0= "{case}.png"', "", "non-breaking spaces"),
         ('image = "{case}.png"', "", "Did you mean 'images'?"),
         ('images = "{case}.png"\nsize = [64, 64]', "", "Move it above"),
         ('images = "{case}.png"\nmasks = { haert = "{case}.gif" }', "", "Did you mean 'heart'?"),
