@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from nnunet_ramp.annotation.sides import may_be_the_same
 from nnunet_ramp.conversion.sources.dicom_source import describe_outline_set, outline_rivals
 from nnunet_ramp.conversion.sources.roi_names import NameGroup
 from nnunet_ramp.conversion.sources.schema import MAX_STRUCTURES
@@ -30,7 +31,9 @@ def draft_sources(index: DicomIndex, groups: Sequence[NameGroup], beside: Path) 
     in_colour = any(own.tags.in_colour for own in outlined or scans) and channel not in ("CT", "MR", "PET")
     channels = ["R", "G", "B"] if in_colour else [channel]
     others = sorted({_CHANNELS.get(own.tags.modality, own.tags.modality) for own in scans} - {channel})
-    taken = [group for group in groups if _is_likely_wanted(group, len(index.outline_sets))][:MAX_STRUCTURES]
+    taken = [group for group in groups if _is_likely_wanted(group, len(index.outline_sets))]
+    sided = [group.structure.name for group in taken if group.structure.side]
+    taken = [group for group in taken if group.structure.side or not _is_either_side(group, sided)][:MAX_STRUCTURES]
     name = file_name(index.folder.resolve().name).strip("_") or "export"
     inside = index.folder.resolve().is_relative_to(beside.resolve().parent)
     path = Path(os.path.relpath(index.folder.resolve(), beside.resolve())) if inside else index.folder
@@ -59,7 +62,11 @@ def draft_sources(index: DicomIndex, groups: Sequence[NameGroup], beside: Path) 
             "",
             "# To use one of these, remove its # and add it to `structures`, or move its names up.",
         ]
-        lines += [f"# {_entry(group)}, {_REASONS.get(group.structure.kind, 'left out')}" for group in left]
+        for group in left:
+            reason = (
+                "names no side" if _is_either_side(group, sided) else _REASONS.get(group.structure.kind, "left out")
+            )
+            lines.append(f"# {_entry(group)}, {reason}")
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
@@ -81,6 +88,11 @@ def _is_likely_wanted(group: NameGroup, sets: int) -> bool:
     if not group.drawn or plain(structure.name) in ("background", "ignore") or any(map(has_wildcard, group.names)):
         return False
     return structure.kind == "organ" or (structure.kind == "other" and group.drawn >= _RARE * sets)
+
+
+def _is_either_side(group: NameGroup, sided: Sequence[str]) -> bool:
+    """Whether this is 'lungs' or 'lung' beside 'left_lung'."""
+    return not group.structure.side and any(may_be_the_same(group.structure.name, name) for name in sided)
 
 
 def _entry(group: NameGroup) -> str:

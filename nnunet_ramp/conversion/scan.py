@@ -48,8 +48,9 @@ class Inventory:
 
     @property
     def _totals(self) -> str:
-        counts = {"patient": self.patients, "outline set": self.index.outline_sets, "damaged file": self.index.damaged}
-        patients, sets, damaged = (f"{len(own)} {word}{'s' * (len(own) != 1)}" for word, own in counts.items())
+        counts = len(self.patients), len(self.index.outline_sets), len(self.index.damaged)
+        words = ("patient", "outline set", "damaged file")
+        patients, sets, damaged = (f"{n} {word}{'s' * (n != 1)}" for n, word in zip(counts, words, strict=True))
         return f"{patients}, {len(self.index.series)} series, {sets} and {damaged}"
 
 

@@ -66,7 +66,7 @@ def scans_in(
 def scan_header(images: Sequence[Image]) -> Header:
     """The first channel's header, on a grid that is not sheared, with a data type that holds all channels."""
     headers: list[Header] = []
-    notes = []
+    notes: list[str] = []
     for image in images:
         with blaming(image):
             headers.append(header := read_header(image))

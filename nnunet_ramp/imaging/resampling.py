@@ -22,15 +22,13 @@ def resample(voxels: NDArray[Any], grid: Grid, onto: Grid, *, labels: bool = Fal
     to_source = np.linalg.solve(grid.affine, onto.affine)
     transform = sitk.AffineTransform(to_source[2::-1, 2::-1].ravel().tolist(), to_source[2::-1, 3].tolist())
     source = sitk.GetImageFromArray(voxels.astype(np.uint8) if voxels.dtype == bool else voxels)
-    result = sitk.Resample(
-        source,
-        size=[int(length) for length in onto.shape[::-1]],
-        transform=transform,
-        interpolator=sitk.sitkNearestNeighbor if labels else sitk.sitkLinear,
-        defaultPixelValue=0.0 if labels else float(voxels.min()),
-        outputPixelType=source.GetPixelID() if labels else sitk.sitkFloat32,
-    )
-    values = sitk.GetArrayFromImage(result)
+    resampler = sitk.ResampleImageFilter()
+    resampler.SetSize([int(length) for length in onto.shape[::-1]])
+    resampler.SetTransform(transform)
+    resampler.SetInterpolator(sitk.sitkNearestNeighbor if labels else sitk.sitkLinear)
+    resampler.SetDefaultPixelValue(0.0 if labels else float(voxels.min()))
+    resampler.SetOutputPixelType(source.GetPixelID() if labels else sitk.sitkFloat32)
+    values = sitk.GetArrayFromImage(resampler.Execute(source))
     if not labels and voxels.dtype.kind != "f":
         np.rint(values, out=values)
     return values.astype(voxels.dtype, copy=False)

@@ -22,7 +22,7 @@ def patient(seed, rois=None, **options):
 
 
 def test_the_command_lists_an_export_and_its_draft_converts():
-    patient(1, {"Parotid_L": 1, "Parotid_R": 2, "BODY": [1, 2], "Larynx": 9})
+    patient(1, {"Parotid_L": 1, "Parotid_R": 2, "BODY": [1, 2], "Larynx": 9, "Parotids": [1, 2]})
     patient(2, {"Lt Parotid": 1, "Parotid_L PRV": [1, 2], 'z"#': 2})
     patient(3, {"parotid l": 1, "rt parotid": 9})
     patient(4)

@@ -15,7 +15,7 @@ from nnunet_ramp.errors import Faults, RampError, some_of
 from nnunet_ramp.imaging.dicom.choice import DicomScan, choose_scans, describe, pair_outline_sets
 from nnunet_ramp.imaging.dicom.entries import OutlineSet
 from nnunet_ramp.imaging.dicom.index import DicomIndex
-from nnunet_ramp.imaging.image_files import ImageFiles
+from nnunet_ramp.imaging.image_files import Image, ImageFiles
 from nnunet_ramp.imaging.mask_values import Key
 from nnunet_ramp.imaging.names import file_name, fits
 from nnunet_ramp.tables import write_csv
@@ -28,7 +28,8 @@ _MANY_SCANS = 5
 def dicom_cases(name: str, index: DicomIndex, config: Sources, faults: Faults, notes: list[str]) -> list[SourceCase]:
     source = config.sources[name]
     keys = dict(source.map) or {own: (own,) for own in config.structures}
-    if unknown := sorted(set(source.use + source.skip) - {own.id for own in (*index.series, *index.outline_sets)}):
+    ids = {own.id for own in index.series} | {own.id for own in index.outline_sets}
+    if unknown := sorted(set(source.use + source.skip) - ids):
         notes.append(f"Ids in `use` or `skip` of {name} that its folder does not hold: {some_of(unknown)}")
     if source.map or index.outline_sets:
         names = {roi for own in index.outline_sets for roi in own.names}
@@ -68,7 +69,9 @@ def dicom_cases(name: str, index: DicomIndex, config: Sources, faults: Faults, n
         with questions.gathering():
             sets = _settle(scan, source, keys, users)
             outlines = {own: OutlineSource(keys=keys[own], empty=source.meaning_of_empty(own)) for own in keys if sets}
-            labels = {ImageFiles(own.path, label=f"outline set {own.id}"): scan.outline_sets[own] for own in sets}
+            labels: dict[Image, int] = {
+                ImageFiles(own.path, label=f"outline set {own.id}"): scan.outline_sets[own] for own in sets
+            }
             given = patient if patient and scans_of[patient] == 1 else scan.name
             person = _person(scan, source, index.folder)
             cases.append(SourceCase(case, name, given, scan.images, labels, outlines, {}, person, source.spacing))
@@ -126,7 +129,7 @@ def _person(scan: DicomScan, source: Source, folder: Path) -> Hashable | None:
     """What the scans of one patient share."""
     first = scan.series[0]
     if source.patient == "folder":
-        return folder / first.image.members[0].relative_to(folder).parts[0]
+        return folder.joinpath(*first.image.members[0].relative_to(folder).parts[:1])
     return first.tags.study if source.patient == "study" else first.tags.patient or None
 
 

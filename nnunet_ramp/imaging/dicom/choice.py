@@ -14,6 +14,7 @@ from nnunet_ramp.imaging.dicom.index import DicomIndex, Series
 from nnunet_ramp.imaging.image_files import ImageFiles
 from nnunet_ramp.imaging.names import are_colours, contrast_in, fits, modalities_of, starts_a_word
 
+_LISTED = 12
 _IMAGE_TYPES = {"magnitude": "M", "phase": "P"}
 
 
@@ -222,8 +223,9 @@ def _question(channel: str, options: Sequence[Series]) -> str:
     return f"{len(options)} series of one patient fit the channel {channel}:\n{_listing(options)}"
 
 
-def _listing(series: Iterable[Series]) -> str:
-    return "\n".join(f"  {describe(own)}, such as {own.image.members[0]}" for own in series)
+def _listing(series: Sequence[Series]) -> str:
+    lines = [f"  {describe(own)}, such as {own.image.members[0]}" for own in series[:_LISTED]]
+    return "\n".join(lines + [f"  and {len(series) - _LISTED} more"] * (len(series) > _LISTED))
 
 
 def _remarks(

@@ -89,7 +89,8 @@ def index_files(folder: Path, files: Sequence[Path], workers: int | None = None)
             images.setdefault((entry.tags.patient, entry.tags.study, entry.tags.uid, alone), []).append(entry)
         elif not entry.fault:
             others[entry.kind] += 1
-    series = [own for identity, entries in images.items() for own in _series(folder, identity, entries)]
+    outlined = frozenset().union(*(own.refers_to for own in outline_sets.values()))
+    series = [own for identity, entries in images.items() for own in _series(folder, identity, entries, outlined)]
     series.sort(key=lambda own: (own.tags.patient, own.tags.date, own.tags.study, own.tags.number or 0, own.tags.uid))
     return DicomIndex(
         folder, series, sorted(outline_sets.values(), key=lambda own: (own.date, own.id)), damaged, others
@@ -114,7 +115,9 @@ def files_below(
         yield from (folder / name for name in sorted(files) if not is_clutter(name))
 
 
-def _series(folder: Path, identity: tuple[str, ...], entries: Sequence[Entry]) -> Iterator[Series]:
+def _series(
+    folder: Path, identity: tuple[str, ...], entries: Sequence[Entry], outlined: Collection[str]
+) -> Iterator[Series]:
     # Of two copies of a file, a whole one comes last and is kept.
     copies = {(own.instance, own.planes[0]): own for own in sorted(entries, key=lambda own: not own.fault)}
     entries = sorted(copies.values(), key=lambda own: own.path)
@@ -124,7 +127,7 @@ def _series(folder: Path, identity: tuple[str, ...], entries: Sequence[Entry]) -
     proper = [own for own in planes if "LOCALIZER" not in own[2].image_type]
     directions = Counter(plane.direction for _, _, plane in proper)
     several_ways = max(directions.values(), default=0) <= len(proper) / 2
-    is_localiser = several_ways or bool(_LOCALISER.search(tags.description))
+    is_localiser = several_ways or bool(_LOCALISER.search(tags.description) and tags.uid not in outlined)
     fields = () if is_localiser else _telling_fields(plane for _, _, plane in proper)
     parts: dict[tuple[object, ...], list[tuple[Entry, int, SliceTags]]] = {}
     for own in proper if fields else planes:

@@ -32,7 +32,7 @@ def read(path: Path, time: int = 0, channel: int = 0) -> Raster:
             raise RampError("is in CMYK. Save it as RGB or grey.")
         pixels, grid = stack.pixels(time, channel), stack.header.grid
         palette = white = None
-        if stack.has_palette:
+        if stack.has_palette and page.colormap is not None:
             palette = (page.colormap.T >> 8 * (page.colormap.max() > 255)).astype(np.uint8)
         elif page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
             white = 2**page.bitspersample - 1 if pixels.dtype.kind in "ub" else 0

@@ -60,7 +60,7 @@ def test_each_outline_set_finds_its_series_and_other_scans_are_unlabelled(worksp
     patient("SECRET-1", 1, {"Heart": 1, "Lung_L": 2, "Couch": 2})
     patient("SECRET-1", 2, SeriesDescription="plain")
     patient("SECRET-1", 3, SeriesDescription="", ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
-    patient("SECRET-2", 4, {"lt lung": 2})
+    patient("SECRET-2", 4, {"lt lung": 2}, SeriesDescription="after scout")
     patient("SECRET-3", 5)
     patient("SECRET-3", 6, SeriesDescription="AAHead_Scout")
     patient("SECRET-3", 7, modality="CT")
