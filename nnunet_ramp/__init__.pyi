@@ -17,6 +17,8 @@ from .labelling.complete import complete as complete
 from .labelling.completed_dataset import CompletedDataset as CompletedDataset
 from .prediction.export import Export as Export
 from .prediction.export import export as export
+from .prediction.predict import Predictions as Predictions
+from .prediction.predict import predict as predict
 from .prediction.prepare import Prepared as Prepared
 from .prediction.prepare import prepare as prepare
 from .prediction.restore import restore as restore

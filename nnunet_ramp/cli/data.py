@@ -1,13 +1,11 @@
-"""Commands that make datasets and prediction inputs."""
+"""Commands that make datasets."""
 
-import signal
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_ramp.errors import RampError, some_of
+from nnunet_ramp.errors import RampError
 
 if TYPE_CHECKING:
     from nnunet_ramp.conversion.convert import Conversion
@@ -16,7 +14,6 @@ commands = typer.Typer()
 
 DatasetId = Annotated[str, typer.Argument(metavar="ID", help="The dataset's id or name.")]
 NewId = Annotated[int, typer.Option("-d", "--dataset", metavar="ID", help="The id of the new dataset.")]
-Output = Annotated[Path, typer.Option("-o", "--output", metavar="FOLDER", help="A new or empty folder.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Move a dataset with this id aside, with its results.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything and print the summary, but write nothing.")]
 Workers = Annotated[int | None, typer.Option(min=1, help="Cases to hold at once. By default, one per core.")]
@@ -24,6 +21,9 @@ Patient = Annotated[
     str | None, typer.Option(metavar="PATTERN", help="The patient in a case's name, such as '{patient}_frame*'.")
 ]
 Size = Annotated[tuple[int, int] | None, typer.Option(metavar="ROWS COLUMNS", help="Scale 2D images to this size.")]
+AnyIntensity = Annotated[
+    bool, typer.Option("--any-intensity", help="Accept scans that seem of another modality, scale or channel order.")
+]
 Meanings = Annotated[
     list[str] | None,
     typer.Option(
@@ -75,6 +75,7 @@ def merge(
     ] = None,
     patient: Patient = None,
     size: Size = None,
+    any_intensity: AnyIntensity = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     workers: Workers = None,
@@ -95,6 +96,7 @@ def merge(
         regions=regions,
         patient=patient,
         size=size,
+        any_intensity=any_intensity,
         overwrite=overwrite,
         dry_run=dry_run,
         workers=workers,
@@ -133,54 +135,6 @@ def annotate(
 
 
 @commands.command()
-def prepare(
-    dataset: DatasetId,
-    inputs: Annotated[
-        list[str],
-        typer.Argument(metavar="INPUT...", help="Images, DICOM folders, folders of either, or patterns with {case}."),
-    ],
-    output: Output,
-    size: Size = None,
-    any_size: Annotated[bool, typer.Option("--any-size", help="Accept 2D images far from the training size.")] = False,
-    orientation: Annotated[
-        str | None, typer.Option(metavar="CODE", help="How a stock model's training volumes were stored, such as RAS.")
-    ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace scans that were prepared earlier.")] = False,
-    workers: Workers = None,
-) -> None:
-    """Write new scans as a folder for nnUNetv2_predict, read as the training scans were."""
-    from nnunet_ramp.prediction.prepare import prepare
-
-    _tidy_up_when_stopped()
-    prepared = prepare(
-        dataset,
-        inputs,
-        output,
-        size=size,
-        any_size=any_size,
-        orientation=orientation,
-        overwrite=overwrite,
-        workers=workers,
-    )
-    if prepared.skipped:
-        print(f"Not scans, left out: {some_of(prepared.skipped)}")
-    print(f"Wrote {some_of(prepared.cases)} to {output}. Pass that folder to nnUNetv2_predict with -i.")
-
-
-@commands.command()
-def restore(
-    scans: Annotated[Path, typer.Argument(metavar="SCANS", help="The folder that `prepare` wrote.")],
-    predictions: Annotated[Path, typer.Argument(metavar="PREDICTIONS", help="Its predictions.")],
-    output: Output,
-) -> None:
-    """Put predicted masks back on the pixel grids of the original scans."""
-    from nnunet_ramp.prediction.restore import restore
-
-    _tidy_up_when_stopped()
-    print(f"Wrote {some_of(path.name for path in restore(scans, predictions, output))} to {output}.")
-
-
-@commands.command()
 def fingerprint(dataset: DatasetId) -> None:
     """Widen a dataset's CT window again, after planning with --clean or on another machine."""
     from nnunet_ramp.storage.dataset.ct_window import write_fingerprint
@@ -192,11 +146,6 @@ def fingerprint(dataset: DatasetId) -> None:
 def _pairs(options: list[str] | None) -> list[tuple[str, str]]:
     """Each NAME=VALUE. A bare value has the empty name."""
     return [(name.strip(), value.strip()) for name, _, value in (option.rpartition("=") for option in options or ())]
-
-
-def _tidy_up_when_stopped() -> None:
-    """A scheduler's SIGTERM then removes the unfinished folder, as Ctrl-C does."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def _report(conversion: "Conversion", dry_run: bool) -> None:

@@ -1,6 +1,5 @@
 """Commands that score, choose, apply and ship models."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +19,9 @@ Folds = Annotated[
     list[str] | None, typer.Option("-f", help="The folds, such as 0 1 2 or all. Default: those finished.")
 ]
 Checkpoint = Annotated[str, typer.Option("-chk", help="The checkpoint of each fold.")]
+Device = Annotated[
+    str | None, typer.Option("-device", "--device", help="cuda, cpu or mps. Default: cuda if there is one.")
+]
 
 
 class ListsAsInNnUNet(TyperCommand):
@@ -105,9 +107,7 @@ def complete(
     plans: Plans = None,
     folds: Folds = None,
     checkpoint: Checkpoint = "checkpoint_final.pth",
-    device: Annotated[
-        str | None, typer.Option("-device", "--device", help="cuda, cpu or mps. Default: cuda if there is one.")
-    ] = None,
+    device: Device = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Move a dataset with the new id aside.")] = False,
 ) -> None:
     """Make a fully labelled dataset, with the missing structures from a model."""
@@ -151,6 +151,4 @@ def export(
         checkpoint=checkpoint,
         overwrite=overwrite,
     )
-    print(f"Wrote {exported.file}: {exported.choice}.\nWith stock nnU-Net, install it and predict with:")
-    for command in (shlex.join(["nnUNetv2_install_pretrained_model_from_zip", str(output)]), *exported.commands):
-        print(f"  {command}")
+    print(exported)

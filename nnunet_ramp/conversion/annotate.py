@@ -22,14 +22,16 @@ from nnunet_ramp.imaging.grid import Grid, Header
 from nnunet_ramp.imaging.orientation import Axes, orientation_code, reader_axes
 from nnunet_ramp.parallel import map_cases
 from nnunet_ramp.storage.dataset.ct_window import (
+    FINGERPRINT_FILE,
     CaseIntensity,
     ct_channels,
     measure_intensity,
 )
+from nnunet_ramp.storage.dataset.profile import CaseProfile, intensities_of
 from nnunet_ramp.storage.dataset.publish import Description, case_digest, check_not_training, dataset_digest, redescribe
 from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, TABLE_FILE, OpenDataset
 from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, make_splits
-from nnunet_ramp.storage.dataset.stored_layout import layout_of
+from nnunet_ramp.storage.dataset.stored_layout import layout_of, with_reorienting_reader
 from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, Dataset, root
 
 
@@ -40,6 +42,7 @@ class _Content:
     outlines: dict[str, Outline]
     facts: ScanFacts
     intensity: CaseIntensity | None
+    profile: CaseProfile
     signature: str
     digest: str
     weak: dict[str, Weak]
@@ -88,8 +91,12 @@ def annotate(
         cells = read_presence(Path(table), structures, known, faults, notes)
         faults.raise_any()
 
+    as_stored, raw = raw, with_reorienting_reader(raw, notes)
+    # Planning keeps a fingerprint that it finds, and one from the other reader may have its axes in another order.
+    planned = bool(os.environ.get(PREPROCESSED)) and (found.preprocessed / FINGERPRINT_FILE).is_file()
+    fingerprint = bool(ct_channels(raw.dataset_json)) or (planned and raw is not as_stored)
     results = map_cases(
-        lambda case: _read(raw, case, cells.get(case, {})),
+        lambda case: _read(raw, case, cells.get(case, {}), fingerprint),
         list(raw.files),
         "Reading",
         workers=workers or 4,
@@ -130,7 +137,7 @@ def annotate(
     new = AnnotationTable(
         cases=records,
         digest=dataset_digest(content.digest for content in contents.values()),
-        reading=layout_of(found)[0].reading,
+        reading=layout_of(found).reading,
     )
     splits = splits_keeping(new, [(raw, {case: case for case in records})], bool(patient), notes)
     moved = not raw.splits_files or raw.splits != splits
@@ -140,12 +147,14 @@ def annotate(
     if (
         len({scan.orientation for scan in facts.values()}) > 1
         and new.reading.stack_axes
+        and not raw.dataset_json.get(READER_KEY, "").endswith("WithReorient")
         and new.reading.slice_axis is None
     ):
         notes.append(f"The scans lie in several orientations. `nnunet-ramp merge {found.id} -d NEW_ID` gives them one")
     if not dry_run:
         intensities = [content.intensity for content in contents.values() if content.intensity]
-        redescribe(raw, Description(raw.dataset_json, new, splits, intensities).files())
+        profiles = [content.profile.of_only(records[case].scored) for case, content in contents.items()]
+        redescribe(raw, Description(raw.dataset_json, new, splits, intensities, profiles).files())
     return Conversion(found, new, splits, with_remarks(summarise(new, structures, splits, facts), notes))
 
 
@@ -182,7 +191,7 @@ def _meaning(
     return "unknown" if name not in before.annotated else None if name in before.marked else "absent"
 
 
-def _read(raw: OpenDataset, case: str, cells: Mapping[str, Cell]) -> _Content | str:
+def _read(raw: OpenDataset, case: str, cells: Mapping[str, Cell], fingerprint: bool) -> _Content | str:
     """The case's content, or its fault."""
     files, scheme = raw.files[case], raw.scheme
     try:
@@ -213,7 +222,10 @@ def _read(raw: OpenDataset, case: str, cells: Mapping[str, Cell]) -> _Content | 
         ScanFacts.measure(
             list(images), spacing if spatial else None, orientation_code(header.grid) if spatial else None
         ),
-        measure_intensity(list(images), labels, spacing, scheme) if ct_channels(raw.dataset_json) else None,
+        measure_intensity(list(images), labels, spacing, scheme) if fingerprint else None,
+        CaseProfile.measure(
+            intensities_of(images, header), labels, axes.of_grid(header.grid), scheme, scheme.structures
+        ),
         scan_signature(images[0]),
         case_digest([*files.images, files.label]),
         {

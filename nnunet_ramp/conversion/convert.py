@@ -13,6 +13,7 @@ from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.atomic import write_text
 from nnunet_ramp.conversion.case.writer import Outcome, Store
 from nnunet_ramp.conversion.checks import check_coverage, check_outcomes
+from nnunet_ramp.conversion.odd_scans import check_scans
 from nnunet_ramp.conversion.patients import group_numbers, splits_keeping
 from nnunet_ramp.conversion.sources.dicom_source import write_key
 from nnunet_ramp.conversion.sources.discovery import Survey, survey_sources
@@ -107,6 +108,9 @@ def _convert(
     )
     complete = not faults and not any(outcome.faults for outcome in outcomes)
     check_outcomes(config, cases, outcomes, faults, notes)
+    check_scans(
+        config, [(case, own.profile) for case, own in zip(cases, outcomes, strict=True) if own.profile], faults, notes
+    )
     if complete:
         check_coverage(config, outcomes, faults, notes)
     faults.raise_any()
@@ -129,12 +133,13 @@ def _convert(
     ]
     splits = splits_keeping(table, earlier, any(source.patient for source in config.sources.values()), notes)
     if layout.reading.stack_axes is not None:
-        notes.append("Oblique stacks keep their acquisition axes, flipped to agree. Pass new scans through `prepare`")
+        notes.append("Oblique stacks keep their acquisition axes, flipped to agree. Use `predict` or `prepare`")
     facts = {case: outcome.facts for case, outcome in done.items() if outcome.facts}
     summary = with_remarks(summarise(table, config.structures, splits, facts), notes)
     if staging is not None:
         intensities = [outcome.intensity for outcome in outcomes if outcome.intensity]
-        Description(_dataset_json(config, scheme, layout), table, splits, intensities).write(staging)
+        profiles = [outcome.profile for outcome in outcomes if outcome.profile]
+        Description(_dataset_json(config, scheme, layout), table, splits, intensities, profiles).write(staging)
         write_key(staging, cases, config)
         write_text(staging / SUMMARY_FILE, summary + "\n")
     return Conversion(dataset, table, splits, summary)

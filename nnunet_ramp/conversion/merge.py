@@ -22,6 +22,7 @@ def merge(
     regions: Mapping[str, str | Sequence[str]] | None = None,
     patient: str | None = None,
     size: tuple[int, int] | None = None,
+    any_intensity: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     workers: int | None = None,
@@ -57,7 +58,7 @@ def merge(
     _check_distinct(Hierarchy.declared(structures.values(), inside), list(structures.values()), held)
     short = [raw.folder.name.partition("_")[2] for raw in found]
     names = short if len(set(map(plain, short))) == len(short) else [raw.folder.name for raw in found]
-    settings = {"empty": empty or {}, "patient": patient}
+    settings = {"empty": empty or {}, "patient": patient, "any_intensity": any_intensity}
     content = {
         "name": name,
         "channels": found[0].channels,

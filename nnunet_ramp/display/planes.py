@@ -63,9 +63,9 @@ class Plane:
         return top, left
 
 
-def fullest_plane(grid: ArrayAxes, mask: NDArray[np.bool_]) -> Plane:
+def fullest_plane(grid: ArrayAxes, mask: NDArray[np.bool_], axis: int | None = None) -> Plane:
     """The slice that holds most of the mask, or the middle one if it is empty."""
-    axis = grid.slice_axis
+    axis = grid.slice_axis if axis is None else axis
     areas = mask.sum(axis=tuple(other for other in range(3) if other != axis))
     fullest = np.flatnonzero(areas == areas.max())
     return Plane(grid, axis, int(fullest[len(fullest) // 2]))

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from nnunet_ramp.errors import Faults, RampError, blaming
 from nnunet_ramp.imaging.dicom.choice import SeriesFilter, choose_scans, describe
 from nnunet_ramp.imaging.dicom.index import index_folder
+from nnunet_ramp.imaging.formats.displayed import as_displayed, split_colours
 from nnunet_ramp.imaging.formats.readers import check_single, is_dicom_image, read_header, read_raster
-from nnunet_ramp.imaging.grid import Grid, Header, Raster
+from nnunet_ramp.imaging.grid import Grid, Header
 from nnunet_ramp.imaging.image_files import Image, ImageFiles
-from nnunet_ramp.imaging.mask_values import without_nan
-from nnunet_ramp.imaging.names import are_colours
 from nnunet_ramp.imaging.orientation import Axes, is_sheared, matching_axes
 from nnunet_ramp.imaging.resampling import rectangular, resample, share_covered
 
@@ -97,11 +96,11 @@ def read_channels(
     for image in images:
         with blaming(image):
             raster = read_raster(image)
-            voxels = _as_displayed(raster, set() if notes is None else notes)
+            voxels = as_displayed(raster, set() if notes is None else notes)
             axes = _channel_axes(raster.grid, grid)
             channels += [
                 resample(own, raster.grid, grid) if axes is None else axes.of_array(own)
-                for own in _split(voxels, names if len(images) == 1 else names[:1])
+                for own in split_colours(voxels, names if len(images) == 1 else names[:1])
             ]
     return channels
 
@@ -162,34 +161,3 @@ def _check_one_space(header: Header, first: Header, first_image: Image) -> None:
         f"({header.grid.size}) is not on the grid of the first channel, {first_image} ({first.grid.size}), and {why}. "
         "Register the channels to each other."
     )
-
-
-def _as_displayed(raster: Raster, notes: set[str]) -> NDArray[Any]:
-    voxels = raster.voxels if raster.palette is None else raster.palette[raster.voxels]
-    if (filled := without_nan(voxels)) is not voxels:
-        notes.add("Images with NaN outside their field of view, which became their lowest intensity")
-        voxels = filled
-    if raster.white is not None:
-        voxels = raster.white - voxels
-    if voxels.dtype == np.float16:
-        return voxels.astype(np.float32)
-    return voxels
-
-
-def _split(voxels: NDArray[Any], names: Sequence[str]) -> list[NDArray[Any]]:
-    count = len(names)
-    if voxels.ndim == 3:
-        if count > 1 and (len(voxels) > 1 or not are_colours(names)):
-            raise RampError(f"holds one channel, and the dataset has {count}. Give one pattern per channel.")
-        return [voxels] * count
-    if count == 1:
-        colours = voxels[..., :3]
-        # Compression and burnt-in markers colour a few pixels of a grey image.
-        if (np.ptp(colours, axis=-1) > 0.03 * float(colours.max())).mean() > 0.01:
-            raise RampError(
-                'is in colour, where one channel was expected. Set channels = ["R", "G", "B"], or save it in grey.'
-            )
-        return [np.median(colours, axis=-1).astype(voxels.dtype)]
-    if not 3 <= count <= voxels.shape[-1]:
-        raise RampError(f"holds {voxels.shape[-1]} colour channels, and the dataset has {count}. Mend `channels`.")
-    return [voxels[..., index] for index in range(count)]

@@ -140,3 +140,8 @@ class Raster:
     white: int | None = None
     """Where 0 displays as white: the value that displays as black."""
     lossy: bool = False
+
+
+def side(grid: Grid) -> int:
+    """The side of a square with a 2D image's area."""
+    return round(float(np.sqrt(np.prod(grid.shape))))

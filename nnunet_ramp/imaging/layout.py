@@ -14,17 +14,19 @@ from nnunet_ramp.annotation.table import Reading
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.formats import itk, nifti
 from nnunet_ramp.imaging.formats.readers import PICTURES, read_raster
-from nnunet_ramp.imaging.grid import Grid, Header
+from nnunet_ramp.imaging.grid import Grid, Header, side
 from nnunet_ramp.imaging.orientation import (
     REORIENTING_READER,
     Axes,
     closest_axes,
+    most_typical,
     mostly_oblique,
     plane_axes,
     squared,
-    typical_axes,
+    thick_axis,
     typical_plane,
 )
+from nnunet_ramp.imaging.resampling import scaled_image
 from nnunet_ramp.imaging.verification import verify_written
 
 _VERY_DIFFERENT = 1.5
@@ -66,12 +68,7 @@ class Layout:
 
     def image(self, voxels: NDArray[Any], original: Grid) -> NDArray[Any]:
         """One channel as it is stored."""
-        size, voxels = self.reading.size, self.axes(original).of_array(voxels)
-        if size is None or size == voxels.shape[1:]:
-            return voxels
-        picture = Image.fromarray(voxels[0].astype(np.float32))
-        scaled = np.asarray(picture.resize(size[::-1], Image.Resampling.BILINEAR))[None]
-        return (scaled if voxels.dtype.kind == "f" else np.rint(scaled)).astype(voxels.dtype)
+        return scaled_image(self.axes(original).of_array(voxels), self.reading.size)
 
     def write(self, stem: Path, voxels: NDArray[Any], grid: Grid) -> Path:
         path = stem.with_name(stem.name + self.ending)
@@ -96,11 +93,6 @@ def write_file(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
     else:
         itk.write(path, voxels, grid)
     verify_written(path, voxels, lambda written: read_raster(written).voxels)
-
-
-def side(grid: Grid) -> int:
-    """The side of a square with a 2D image's area."""
-    return round(float(np.sqrt(np.prod(grid.shape))))
 
 
 def choose_layout(sources: Mapping[str, Mapping[str, Header]], size: tuple[int, int] | None) -> Layout:
@@ -137,3 +129,14 @@ def volume_layout(grids: Sequence[Grid]) -> Layout:
     if mostly_oblique(grids):
         return Layout(".nii.gz", typical_axes(grids))
     return Layout(".nii.gz", Reading(dimensions=3), REORIENTING_READER)
+
+
+def typical_axes(grids: Sequence[Grid]) -> Reading:
+    """A reading that brings every volume as close as flipping and permuting can to the most typical one."""
+    oblique = mostly_oblique(grids)
+    typical = most_typical([grid for grid in grids if thick_axis(grid) is not None] if oblique else grids)
+    return Reading(
+        dimensions=3,
+        stack_axes=tuple(np.round(typical.direction, 2).ravel().tolist()),
+        slice_axis=thick_axis(typical) if oblique else None,
+    )

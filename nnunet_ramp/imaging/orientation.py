@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
-from nnunet_ramp.annotation.table import Reading, SliceRange
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.imaging.grid import UPRIGHT, Grid
+
+if TYPE_CHECKING:  # Exports carry this module to sites that have only what nnU-Net needs.
+    from nnunet_ramp.annotation.table import SliceRange
 
 REORIENTING_READER = "SimpleITKIOWithReorient"
 _THICK = 1.9
@@ -42,12 +44,12 @@ class Axes:
             affine[:, axis] *= -1
         return replace(grid, shape=shape, affine=affine, qform=grid.qform if self == Axes() else None)
 
-    def of_range(self, slices: SliceRange, old_shape: Sequence[int]) -> SliceRange:
+    def of_range(self, slices: "SliceRange", old_shape: Sequence[int]) -> "SliceRange":
         axis, length = self.order.index(slices.axis), old_shape[slices.axis]
         start, stop = (
             (length - slices.stop, length - slices.start) if self.flipped[axis] else (slices.start, slices.stop)
         )
-        return SliceRange(axis=axis, start=start, stop=stop, from_end=slices.from_end != self.flipped[axis])
+        return type(slices)(axis=axis, start=start, stop=stop, from_end=slices.from_end != self.flipped[axis])
 
     def inverse(self) -> Self:
         order = tuple(self.order.index(axis) for axis in range(3))
@@ -70,6 +72,12 @@ def closest_axes(grid: Grid, direction: NDArray[np.float64], slice_axis: int | N
     return Axes(order, tuple(bool(cosine < -1e-6) for cosine in cosines[range(3), order]))
 
 
+def flat_axes(grid: Grid) -> Axes:
+    """A file with any axis of length one is a 2D image."""
+    flat = grid.shape.index(1) if grid.shape.count(1) == 1 else 0
+    return Axes((flat, *(axis for axis in range(3) if axis != flat)))
+
+
 def matching_axes(grid: Grid, other: Grid) -> Axes | None:
     """The axes that make `grid` the same as `other`, if there are any."""
     axes = closest_axes(grid, other.direction)
@@ -90,6 +98,29 @@ def reader_axes(path: Path, reader: str | None) -> Axes:
         header.SetFileName(str(path))
         header.ReadImageInformation()
         code = sitk.DICOMOrientImageFilter.GetOrientationFromDirectionCosines(header.GetDirection())
+    return _to_ras(code)
+
+
+def reoriented_axes(grid: Grid, reader: str | None) -> Axes:
+    """`reader_axes` for a file that would be written with this grid."""
+    if not (reader or "").endswith("WithReorient"):
+        return Axes()
+    if reader == REORIENTING_READER:
+        return _to_ras(orientation_code(grid)[:3])
+    import nibabel
+
+    return _to_ras("".join(nibabel.aff2axcodes(np.diag([-1, -1, 1, 1]) @ grid.affine @ UPRIGHT.T)))
+
+
+def network_spacing(grid: Grid, by_spacing: bool) -> list[float]:
+    """As nnU-Net's readers give it: in single precision, and for a 2D image not scaled `by_spacing`, a made-up one."""
+    spacing: list[float] = grid.spacing.astype(np.float32).tolist()
+    if not grid.is_2d:
+        return spacing
+    return [999 * max(spacing[1:]), *spacing[1:]] if by_spacing else [999, 1, 1]
+
+
+def _to_ras(code: str) -> Axes:
     letters = code[::-1]
     order = tuple(next(axis for axis in range(3) if letters[axis] in pair) for pair in ("SI", "AP", "RL"))
     return Axes(order, tuple(letters[axis] not in "SAR" for axis in order))
@@ -101,12 +132,12 @@ def orientation_code(grid: Grid) -> str:
     return f"{code} oblique" if np.abs(grid.direction).max(axis=0).min() < _OBLIQUE else str(code)
 
 
-def coded_axes(code: str) -> Reading:
-    """A reading that turns every volume to an orientation such as 'RAS'."""
+def coded_direction(code: str) -> tuple[float, ...]:
+    """`Reading.stack_axes` for an orientation such as 'RAS'."""
     if sorted("RLAPSI".find(letter) // 2 for letter in code.upper()) != [0, 1, 2]:
         raise RampError(f"--orientation is '{code}'. Give one each of R or L, A or P, and S or I, such as RAS.")
     cosines = sitk.DICOMOrientImageFilter.GetDirectionCosinesFromOrientation(code.upper())
-    return Reading(dimensions=3, stack_axes=tuple(np.reshape(cosines, (3, 3))[:, ::-1].ravel().tolist()))
+    return tuple(np.reshape(cosines, (3, 3))[:, ::-1].ravel().tolist())
 
 
 def thick_axis(grid: Grid) -> int | None:
@@ -125,22 +156,11 @@ def mostly_oblique(grids: Sequence[Grid]) -> bool:
     return sum(map(is_oblique_stack, grids)) > len(grids) / 2
 
 
-def typical_axes(grids: Sequence[Grid]) -> Reading:
-    """A reading that brings every volume as close as flipping and permuting can to the most typical one."""
-    oblique = mostly_oblique(grids)
-    typical = _most_typical([grid for grid in grids if thick_axis(grid) is not None] if oblique else grids)
-    return Reading(
-        dimensions=3,
-        stack_axes=tuple(np.round(typical.direction, 2).ravel().tolist()),
-        slice_axis=thick_axis(typical) if oblique else None,
-    )
-
-
 def typical_plane(grids: Sequence[Grid]) -> tuple[float, ...]:
     """`Reading.plane_axes` for these 2D images. Beside a picture with no header, all must lie as they are displayed."""
     if not all(grid.located for grid in grids):
         return ()
-    return tuple(np.round(_most_typical(grids, slice(1, 3)).direction[:, 1:], 2).ravel().tolist())
+    return tuple(np.round(most_typical(grids, slice(1, 3)).direction[:, 1:], 2).ravel().tolist())
 
 
 def plane_axes(grid: Grid, typical: Sequence[float]) -> Axes:
@@ -157,7 +177,7 @@ def plane_axes(grid: Grid, typical: Sequence[float]) -> Axes:
     return Axes((0, order[0] + 1, order[1] + 1), (False, *(bool(own < 0) for own in cosines[[0, 1], order])))
 
 
-def _most_typical(grids: Sequence[Grid], axes: slice = slice(3)) -> Grid:
+def most_typical(grids: Sequence[Grid], axes: slice = slice(3)) -> Grid:
     total = sum(grid.direction[:, axes] for grid in grids)
     return max(grids, key=lambda grid: round(float((grid.direction[:, axes] * total).sum()), 6))
 

@@ -1,11 +1,13 @@
 """Voxels moved from one grid onto another in the same space."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
+from PIL import Image
 
 from nnunet_ramp.imaging.grid import Grid, affine_from
 
@@ -32,6 +34,27 @@ def resample(voxels: NDArray[Any], grid: Grid, onto: Grid, *, labels: bool = Fal
     if not labels and voxels.dtype.kind != "f":
         np.rint(values, out=values)
     return values.astype(voxels.dtype, copy=False)
+
+
+def scaled_image(voxels: NDArray[Any], size: Sequence[int] | None) -> NDArray[Any]:
+    """A 2D image with these rows and columns, in its own data type."""
+    if size is None or tuple(size) == voxels.shape[1:]:
+        return voxels
+    picture = Image.fromarray(voxels[0].astype(np.float32))
+    scaled = np.asarray(picture.resize((size[1], size[0]), Image.Resampling.BILINEAR))[None]
+    return (scaled if voxels.dtype.kind == "f" else np.rint(scaled)).astype(voxels.dtype)
+
+
+def scaled_labels(labels: NDArray[Any], size: Sequence[int]) -> NDArray[Any]:
+    """A 2D label map in which each pixel takes the label that covers most of it, which leaves no staircase."""
+    if tuple(size) == labels.shape[1:]:
+        return labels
+    best, scaled = np.zeros((1, *size), np.float32), np.zeros((1, *size), labels.dtype)
+    for value in np.unique(labels):
+        cover = scaled_image((labels == value).astype(np.float32), size)
+        scaled[cover > best] = value
+        best = np.maximum(best, cover)
+    return scaled
 
 
 def rectangular(grid: Grid) -> Grid:

@@ -18,7 +18,9 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.model_sharing.model_import import install_model_from_zip_file
 from nnunetv2.postprocessing.remove_connected_components import apply_postprocessing
 
+import nnunet_ramp
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.prediction import standalone
 from nnunet_ramp.prediction.export import export
 from nnunet_ramp.selection.find_best import find_best
 from nnunet_ramp.storage.model.trained_model import Model
@@ -28,12 +30,22 @@ from tests.support.stock import predict
 from tests.support.workspace import run_command
 
 STOCK_SESSION = """
-import importlib.metadata, importlib.util, json, multiprocessing.pool, sys, types
+import importlib.metadata, importlib.util, json, multiprocessing.pool, os, runpy, sys, types
 assert importlib.util.find_spec("nnunet_ramp") is None
 # Spawned workers would each import torch again.
 multiprocessing.get_context = lambda *_: types.SimpleNamespace(Pool=multiprocessing.pool.ThreadPool)
+# nnU-Net does not bring these.
+sys.modules.update(dict.fromkeys(["pydantic", "pydicom", "highdicom", "typer"]))
 for sys.argv in json.loads(sys.argv[1]):
-    importlib.metadata.entry_points(group="console_scripts")[sys.argv[0]].load()()
+    if sys.argv[0] != "python":
+        importlib.metadata.entry_points(group="console_scripts")[sys.argv[0]].load()()
+        continue
+    del sys.argv[0]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as stopped:
+        assert not stopped.code
 """
 
 
@@ -75,7 +87,10 @@ def test_an_ensemble_predicts_the_same_masks_without_the_package(trained, tmp_pa
     printed = run_command(
         "nnunet-ramp", "export", 1, "-c", "long", "short", "-f", 0, 1, "-o", tmp_path / "my model.zip"
     )
-    run_without_the_package(scans.parent, [line for line in printed.splitlines() if line.startswith("  nnUNetv2_")])
+    commands = [line for line in printed.splitlines() if line.startswith("  ")]
+    commands[1] = commands[1].replace("OUTPUT_FOLDER", "OUTPUT_OF_SCRIPT")
+    run_without_the_package(scans.parent, commands)
+    np.testing.assert_equal(maps_in(scans.with_name("OUTPUT_OF_SCRIPT")), maps_in(scans.with_name("OUTPUT_FOLDER")))
     probabilities = []
     for number, name in enumerate(("long", "short"), 1):
         (tmp_path / name).mkdir()
@@ -99,9 +114,12 @@ def test_it_holds_only_what_prediction_needs(trained, trained_once, tmp_path):
     with zipfile.ZipFile(exported.file) as archive:
         names = {name.removeprefix(exported.folders[0] + "/") for name in archive.namelist()}
         checkpoint = torch.load(io.BytesIO(archive.read(f"{exported.folders[0]}/fold_0/checkpoint_final.pth")))
-    assert names == {"plans.json", "dataset.json", "inference_instructions.txt"} | {
-        f"fold_{fold}/checkpoint_final.pth" for fold in (0, 1)
-    }
+    assert {name for name in names if not name.endswith(".py")} == {
+        "plans.json",
+        "dataset.json",
+        "predict.json",
+        "inference_instructions.txt",
+    } | {f"fold_{fold}/checkpoint_final.pth" for fold in (0, 1)}
     assert set(checkpoint) == {"network_weights", "trainer_name", "init_args", "inference_allowed_mirroring_axes"}
     assert checkpoint["inference_allowed_mirroring_axes"] is None
     everything = b"\n".join(contents(exported.file))
@@ -111,6 +129,8 @@ def test_it_holds_only_what_prediction_needs(trained, trained_once, tmp_path):
 
 
 def test_installing_overwrites_no_other_model(trained, tmp_path):
+    short, long = (trained.model_folder(TRAINER, "nnUNetPlans", name) / "fold_0" for name in ("short", "long"))
+    shutil.copy(long / "checkpoint_final.pth", short / "checkpoint_best.pth")  # The best may also be the final one.
     before = snapshot(trained.results)
     options = [{"folds": [0]}, {"folds": [1]}, {"folds": [0], "checkpoint": "checkpoint_best.pth"}]
     exports = [export(1, tmp_path / f"{number}.zip", "short", **each) for number, each in enumerate(options)]
@@ -125,12 +145,24 @@ def test_by_default_it_ships_the_choice_of_find_best_with_its_postprocessing(tra
     selection = find_best(1, ["short"])
     exported = export(1, tmp_path / "best.zip")
     assert exported.choice.models == selection.best.models
-    assert exported.commands[-1].startswith("nnUNetv2_apply_postprocessing")
+    assert exported.stock_commands[-1].startswith("nnUNetv2_apply_postprocessing")
     steps = zipfile.ZipFile(exported.file).read(f"{exported.folders[0]}/postprocessing.pkl")
     assert b"nnunet_ramp" not in steps
     case, path = next(iter(selection.best.models[0].cross_validation_predictions().items()))
     expected = maps_in(selection.folder / "postprocessed")[case]
     assert np.array_equal(apply_postprocessing(maps_in(path.parent)[case], *pickle.loads(steps)), expected)
+    scans = new_scans(trained, tmp_path / "scans")
+    install_model_from_zip_file(str(exported.file))
+    standalone.main(trained.results.parent / exported.folders[0], [str(scans), str(tmp_path / "script")])
+    (tmp_path / "stock").mkdir()
+    predict(selection.best.models[0].folder, [0, 1], scans, tmp_path / "stock")
+    unprocessed = maps_in(tmp_path / "stock")["new0"]
+    expected = apply_postprocessing(unprocessed, *pickle.loads(steps))
+    assert np.mean(expected != unprocessed) > 0.005
+    for name, model in (("zip", exported.file), ("id", 1)):
+        nnunet_ramp.predict(model, scans, tmp_path / name)
+    for name in ("zip", "id", "script"):
+        assert np.mean(maps_in(tmp_path / name)["new0"] != expected) < 0.005
     assert export(1, tmp_path / "one_fold.zip", folds=[0]).choice.postprocessing is None
     edit_json(selection.best.models[0].fold(0) / "validation/summary.json", lambda summary: summary.update(mean={}))
     with pytest.raises(RampError, match="changed since"):
@@ -141,7 +173,7 @@ def test_by_default_it_ships_the_choice_of_find_best_with_its_postprocessing(tra
 def test_a_cascade_with_regions_brings_its_first_stage(cascade, tmp_path):
     scans = new_scans(cascade, tmp_path / "scans")
     exported = export(1, tmp_path / "model.zip", "coarse_cascade")
-    assert "-prev_stage_predictions" in exported.commands[1]
+    assert "-prev_stage_predictions" in exported.stock_commands[1]
     install_model_from_zip_file(str(exported.file))
 
     def through(folders, output):
@@ -157,6 +189,10 @@ def test_a_cascade_with_regions_brings_its_first_stage(cascade, tmp_path):
     original = through([model.folder for model in exported.choice.stages()], tmp_path / "original")
     np.testing.assert_equal(through([cascade.results.parent / f for f in exported.folders], tmp_path / "new"), original)
     assert original["new0"].any()
+    assert standalone.main(cascade.results.parent / exported.folders[-1], [str(scans), str(tmp_path / "script")]) == 0
+    np.testing.assert_equal(maps_in(tmp_path / "script"), original)
+    nnunet_ramp.predict(exported.file, scans, tmp_path / "ours")
+    assert np.mean(maps_in(tmp_path / "ours")["new0"] == original["new0"]) > 0.995
 
 
 def renamed_to(trainer):

@@ -197,7 +197,7 @@ def stock_dataset(image, ending=".nii.gz", left="raw"):
     for case in range(2):
         save(dataset.raw / f"imagesTr/{case}_0000{ending}", image)
         save(dataset.raw / f"labelsTr/{case}{ending}", image > 100)
-    content = {"channel_names": {"0": "MR"}, "labels": {"background": 0, "heart": 1}, "file_ending": ending}
+    content = {"channel_names": {"0": "image"}, "labels": {"background": 0, "heart": 1}, "file_ending": ending}
     (dataset.raw / "dataset.json").write_text(json.dumps(content | {"numTraining": 2}))
     if left != "raw":
         stock.plan_and_preprocess(1, configurations=())

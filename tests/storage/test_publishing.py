@@ -22,7 +22,7 @@ from tests.support.workspace import run_command
 
 pytestmark = pytest.mark.usefixtures("user_folder")
 
-BODY = 'images = "{case}/ct.nii.gz"\nmasks = "{case}/{structure}.nii.gz"\n'
+BODY = 'images = "{case}/ct.nii.gz"\nmasks = "{case}/{structure}.nii.gz"\nany_intensity = true\n'
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def configuration(patch, spacing=None, *, bright=False, **changes):
             "n_conv_per_stage_decoder": 1,
             "norm_op": f"torch.nn.InstanceNorm{dimensions}d",
             "norm_op_kwargs": {"affine": True},
-            "nonlin": "torch.nn.LeakyReLU",
+            "nonlin": "torch.nn.Tanh",
             "nonlin_kwargs": {},
         },
         "_kw_requires_import": ["conv_op", "norm_op", "nonlin"],

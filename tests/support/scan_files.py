@@ -60,14 +60,14 @@ def save(path, content, **options):
     return path
 
 
-def write_sources(body, structures=("heart",), top="", channels=("MR",)):
+def write_sources(body, structures=("heart",), top="", channels=("image",)):
     """`body` continues source `a`."""
     text = f'name = "Test"\nchannels = {json.dumps(channels)}\nstructures = {json.dumps(structures)}\n{top}\n'
     Path("sources.toml").write_text(f"{text}[sources.a]\n{body}\n", encoding="utf-8")
     return Path("sources.toml")
 
 
-def converted(body, structures=("heart",), top="", channels=("MR",), dataset_id=501, **options):
+def converted(body, structures=("heart",), top="", channels=("image",), dataset_id=501, **options):
     return convert(write_sources(body, structures, top, channels), dataset_id, **options)
 
 

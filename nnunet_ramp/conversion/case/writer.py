@@ -23,6 +23,7 @@ from nnunet_ramp.imaging.mask_placement import Patch, scale
 from nnunet_ramp.imaging.mask_values import Key
 from nnunet_ramp.imaging.orientation import Axes, orientation_code, reader_axes
 from nnunet_ramp.storage.dataset.ct_window import CaseIntensity, measure_intensity
+from nnunet_ramp.storage.dataset.profile import CaseProfile, intensities_of
 from nnunet_ramp.storage.dataset.publish import case_digest
 
 _FATES = {"absent": "taken for the whole", "unknown": "dropped"}
@@ -42,6 +43,7 @@ class Outcome:
     record: CaseRecord | None = None
     facts: ScanFacts | None = None
     intensity: CaseIntensity | None = None
+    profile: CaseProfile | None = None
     signature: str = ""
     digest: str = ""
 
@@ -136,6 +138,9 @@ class Store:
             outcome.facts = ScanFacts.measure(channels, record.spacing, None)
         else:
             outcome.facts = ScanFacts.measure(channels, grid.spacing.tolist(), orientation_code(grid))
+        outcome.profile = CaseProfile.measure(
+            intensities_of(channels, header), labels, grid, self.scheme, record.scored
+        )
         if self.folder is None or outcome.faults:
             return
         files = [

@@ -92,6 +92,7 @@ class Source(_Strict):
     use: Ids = ()
     skip: Ids = ()
     pair_by_frame: bool = False
+    any_intensity: bool = False
     doubled: Annotated[Literal["first", "join", "unknown"], BeforeValidator(_word)] | None = None
     empty: Annotated[dict[str, Meaning], BeforeValidator(_per_structure)] = {}
     spacing: tuple[PositiveFloat, PositiveFloat] | None = None

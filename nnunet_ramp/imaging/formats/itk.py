@@ -1,5 +1,6 @@
 """NRRD and MetaImage, through SimpleITK."""
 
+from collections.abc import Mapping
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -58,9 +59,12 @@ def read(path: Path, time: int = 0, channel: int = 0) -> Raster:
     return Raster(np.ascontiguousarray(voxels[time, ..., channel]), header.grid)
 
 
-def write(path: Path, voxels: NDArray[Any], grid: Grid) -> None:
-    used = 2 if grid.needs_no_depth else 3
-    image = sitk.GetImageFromArray(voxels[0] if used == 2 else voxels)
+def write(path: Path, voxels: NDArray[Any], grid: Grid, fields: Mapping[str, str] | None = None) -> None:
+    """A file with `fields` in its header is always a volume, and its voxels may have layers along a fourth axis."""
+    used = 2 if grid.needs_no_depth and not fields else 3
+    image = sitk.GetImageFromArray(voxels[0] if used == 2 else voxels, isVector=voxels.ndim == 4)
+    for key, text in (fields or {}).items():
+        image.SetMetaData(key, text)
     image.SetSpacing(grid.spacing[::-1][:used].tolist())
     image.SetOrigin(grid.origin[:used].tolist())
     image.SetDirection(grid.direction[:, ::-1][:used, :used].ravel().tolist())

@@ -14,7 +14,7 @@ from nnunet_ramp.imaging.formats import itk, nifti, pictures, tiff
 from nnunet_ramp.imaging.formats.slicer import SlicerSegments
 from nnunet_ramp.imaging.grid import Grid, Header, Raster
 from nnunet_ramp.imaging.image_files import Image, ImageFiles
-from nnunet_ramp.imaging.orientation import Axes
+from nnunet_ramp.imaging.orientation import flat_axes
 
 PICTURES = (".png", ".tif", ".tiff", ".gif", ".bmp", ".jpg", ".jpeg")
 
@@ -35,7 +35,7 @@ def read_header(image: Image) -> Header:
         if own.members
         else _reader(own.path).read_header(own.path)
     )
-    header = replace(header, grid=_flat_axes(header.grid).of_grid(header.grid))
+    header = replace(header, grid=flat_axes(header.grid).of_grid(header.grid))
     return header if own.part is None else replace(header, time_points=1, channels=1)
 
 
@@ -48,8 +48,13 @@ def read_raster(image: Image) -> Raster:
         if own.part is None and reader is not series:
             check_single(reader.read_header(own.path))
         raster = reader.read(own.path, *own.part or ())
-    axes = _flat_axes(raster.grid)
+    axes = flat_axes(raster.grid)
     return replace(raster, voxels=axes.of_array(raster.voxels), grid=axes.of_grid(raster.grid))
+
+
+def stored_grid(path: Path) -> Grid:
+    """The file's grid in its own axis order, even where that makes it a 2D image by another axis than the first."""
+    return _reader(path).read_header(path).grid
 
 
 def is_dicom_image(image: Image) -> bool:
@@ -74,12 +79,6 @@ def open_segments(path: Path) -> Segments | None:
         if content.get("Modality") == "SEG":
             return Segmentation(path, content)
     return None
-
-
-def _flat_axes(grid: Grid) -> Axes:
-    """A file with any axis of length one is a 2D image."""
-    flat = grid.shape.index(1) if grid.shape.count(1) == 1 else 0
-    return Axes((flat, *(axis for axis in range(3) if axis != flat)))
 
 
 def _reader(path: Path) -> ModuleType:

@@ -92,7 +92,7 @@ class _Stack:
 
 
 def _spacing_beside(path: Path) -> tuple[float, ...] | None:
-    """nnU-Net keeps the spacing of case_0000.tif and of case.tif in case.json."""
+    """nnU-Net keeps the spacing of NAME_0000.tif and of NAME.tif in NAME.json."""
     for stem in (path.stem, re.sub(r"_\d{4}$", "", path.stem)):
         if (beside := path.with_name(f"{stem}.json")).is_file():
             try:

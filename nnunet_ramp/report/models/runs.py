@@ -41,7 +41,9 @@ class ValidatedRun:
 
     @property
     def trained_folds(self) -> list[Fold]:
-        """Those whose weights have not been deleted."""
+        """Those whose weights have not been deleted, unless the dataset is no longer read as they expect."""
+        if self.model.plans()["image_reader_writer"] != type(self.scans.reader.nnunet).__name__:
+            return []
         return [fold for fold in self.model.trained_folds() if fold in self.folds]
 
     def is_current(self) -> bool:

@@ -10,10 +10,11 @@ import numpy as np
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import map_cases
-from nnunet_ramp.storage.dataset.raw_dataset import CaseFiles, OpenDataset
+from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, CaseFiles, OpenDataset
 from nnunet_ramp.storage.folders import Dataset, read_json
 
 _DEFINING_KEYS = (TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending")
+_UNTURNED = ("SimpleITKIO", "NibabelIO")
 
 
 class OutOfDate(RampError):
@@ -38,6 +39,8 @@ def check_cases(dataset: Dataset, table: AnnotationTable, plans: Any, configurat
     folder = dataset.preprocessed / configuration.data_identifier
     opened = OpenDataset.find(dataset)
     dataset_json, raw = opened.dataset_json, opened.files if opened.is_raw else {}
+    if dataset_json.get(READER_KEY, "").endswith("WithReorient") and plans.plans["image_reader_writer"] in _UNTURNED:
+        raise _stale(dataset, plans.plans_name, "its scans are now turned to one orientation")
     if raw and opened.stored_table:
         opened.check_cases_listed()
     if differing := sorted({path.stem for path in folder.glob("*.pkl")} ^ table.cases.keys()):

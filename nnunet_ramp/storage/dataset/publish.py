@@ -24,7 +24,8 @@ from nnunet_ramp.storage.dataset.ct_window import (
     fingerprint,
     quartiles,
 )
-from nnunet_ramp.storage.dataset.raw_dataset import TABLE_FILE, OpenDataset
+from nnunet_ramp.storage.dataset.profile import PROFILE_KEY, CaseProfile, Profile
+from nnunet_ramp.storage.dataset.raw_dataset import TABLE_FILE, OpenDataset, channel_names
 from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, Splits
 from nnunet_ramp.storage.folders import (
     PREPROCESSED,
@@ -51,11 +52,15 @@ class Description:
     splits: Splits
     intensities: Sequence[CaseIntensity] = ()
     """Of every case if a channel is CT, for its window."""
+    profiles: Sequence[CaseProfile] = ()
+    """Of every case. Without them, the profile in `dataset_json` stays."""
 
     def files(self) -> dict[str, Any]:
         """Each JSON file's content. `dataset.json` comes last, so that an interrupted writing can be repeated."""
         content = {**self.dataset_json, "numTraining": len(self.table.cases), TABLE_KEY: self.table.nameless()}
         files: dict[str, Any] = {SPLITS_FILE: self.splits}
+        if self.profiles:
+            content[PROFILE_KEY] = Profile.of(channel_names(content), self.profiles).replacing(content.get(PROFILE_KEY))
         if self.intensities:
             content[QUARTILES_KEY] = quartiles(self.intensities, ct_channels(content))
             files[FINGERPRINT_FILE] = fingerprint(self.intensities)

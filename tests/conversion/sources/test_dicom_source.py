@@ -5,6 +5,7 @@ import gzip
 import os
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
@@ -15,6 +16,7 @@ import pytest
 from nnunet_ramp.imaging.dicom.outline_files import item
 from nnunet_ramp.imaging.dicom.rtstruct import write_rtstruct
 from nnunet_ramp.imaging.dicom.series import open_series
+from tests.support import scan_files
 from tests.support.dicoms import radiograph, segmentation, series, write, write_patient
 from tests.support.scan_files import (
     FLAT_HEART,
@@ -22,16 +24,17 @@ from tests.support.scan_files import (
     LUNG,
     SHAPE,
     contents,
-    converted,
     labels,
     noise,
     pixels,
-    refusal,
     same,
     save,
 )
 
 pytestmark = pytest.mark.usefixtures("user_folder")
+
+# A channel of this name takes only MR series.
+converted, refusal = (partial(own, channels=["MR"]) for own in (scan_files.converted, scan_files.refusal))
 
 EXPORT = 'dicom = "export"\n'
 
