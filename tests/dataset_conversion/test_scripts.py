@@ -42,7 +42,7 @@ def volume(number, values):
     """`(z, y, x)` arrays. Structure k is a block in slices k + 1 and k + 2, at the intensity 100 (k + 1)."""
     labels = np.zeros((12, 20, 24), np.int16)
     image = np.random.default_rng(number).integers(1, 40, labels.shape).astype(np.int16)
-    image[:, -1] = -1000  # Air, without which this would be no CT. In 8 bits it is a dark 24.
+    image[:, -1] = -250  # A CT has negative values. In 8 bits this is a dark 6.
     for place, value in enumerate(values):
         block = np.s_[place + 1 : place + 3, 3:9, 1 + 3 * place : 4 + 3 * place]
         labels[block], image[block] = value, 100 * (place + 1)
