@@ -21,7 +21,7 @@ from nnunet_ramp.errors import RampError
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path beside `path`, with the same ending, that takes its place once the block has succeeded."""
     scratch = path.with_name(f".unfinished-{uuid.uuid4().hex[:8]}-{path.name}")
-    with _unwinding_on_sigterm():
+    with unwinding_on_sigterm():
         try:
             yield scratch
             with scratch.open("rb+") as file:
@@ -43,7 +43,7 @@ def scratch_folder(target: Path) -> Iterator[Path]:
         lock = FileLock(hidden / "lock").acquire(blocking=False)
     except Timeout:
         raise RampError(f"Another command is writing {target}. Wait for it to end, or stop it.") from None
-    with _unwinding_on_sigterm():
+    with unwinding_on_sigterm():
         try:
             with lock:
                 for left in filter(Path.is_dir, hidden.iterdir()):
@@ -78,7 +78,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def unwinding_on_sigterm() -> Iterator[None]:
     """A scheduler's SIGTERM then tidies up, as Ctrl-C does. A handler of the caller's own stays."""
     ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     if ours:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from joblib import Parallel, cpu_count, delayed
 from tqdm import tqdm
 
+from nnunet_ramp.atomic import unwinding_on_sigterm
 from nnunet_ramp.errors import RampError
 
 Item = TypeVar("Item")
@@ -34,7 +35,7 @@ def map_cases(
     count = min(workers or cpu_count(), cpu_count(), len(items))
     if workers is None and bytes_each and hasattr(os, "sysconf"):
         count = min(count, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3 // bytes_each)
-    with ExitStack() as stack:
+    with unwinding_on_sigterm(), ExitStack() as stack:
         if count <= 1:
             results = map(work, items)
         elif threads or len(items) < _FEW_CASES:

@@ -14,6 +14,7 @@ def test_results_display_in_one_short_line_and_print_in_full(manual):
         nnunet_ramp.evaluate(501, "predictions", references="my_test_labels"),
         nnunet_ramp.find_best(501, "2d", trainers="nnUNetTrainerRAMP", plans="nnUNetPlans", folds=0),
         nnunet_ramp.complete(501, 502, "2d", folds=0),
+        nnunet_ramp.export(501, "model.zip", "2d", folds=0),
     ]
     for result in results:
         assert repr(result).startswith(f"<{type(result).__name__}")

@@ -57,7 +57,9 @@ def test_the_readmes_sources_file_converts(workspace, tmp_path):
     for source in tomllib.loads(text)["sources"].values():
         image, labels = phantoms.phantom(random, (8, 16, 16))
         masks = [*source.get("masks", {}).values(), *filter(None, [source.get("labels")])]
-        files = {source["images"]: image} | {path: np.uint8(labels == value) for value, path in enumerate(masks, 1)}
+        files = {source["images"]: image.astype(np.int16) * 5 - 1000} | {
+            path: np.uint8(labels == value) for value, path in enumerate(masks, 1)
+        }
         for path, values in files.items():
             phantoms.write_image(tmp_path / path.format(case="1"), values)
     cases = nnunet_ramp.convert(tmp_path / "sources.toml", 501).table.cases

@@ -16,7 +16,7 @@ from nnunet_ramp.evaluation.metrics.surface import distances as measure_distance
 from nnunet_ramp.evaluation.metrics.surface import enclosing
 from nnunet_ramp.evaluation.nnunet_summary import nnunet_keys
 from nnunet_ramp.evaluation.references import (
-    Predictions,
+    PredictionFiles,
     PredictionSource,
     References,
     find_predictions,
@@ -119,7 +119,7 @@ def evaluate(
     return evaluation
 
 
-def _notes(predictions: Predictions, references: References) -> list[str]:
+def _notes(predictions: PredictionFiles, references: References) -> list[str]:
     notes = [predictions.note] if predictions.note else []
     if references.unpredicted:
         notes.append(f"Annotated cases that have no prediction here, and are left out: {references.unpredicted}.")
@@ -130,7 +130,7 @@ def _notes(predictions: Predictions, references: References) -> list[str]:
     return notes
 
 
-def _shared(cases: list[str], first: Predictions, second: Predictions, subset: bool) -> list[str]:
+def _shared(cases: list[str], first: PredictionFiles, second: PredictionFiles, subset: bool) -> list[str]:
     shared = [case for case in cases if case in second.files]
     if not shared:
         raise RampError("The two sets of predictions have no case in common. Predict the same cases with both models.")
@@ -152,12 +152,12 @@ class _Scorer:
     tolerance: float
     some_lack_spacing: bool
 
-    def score(self, predictions: Predictions, cases: list[str]) -> tuple[CaseScore, ...]:
+    def score(self, predictions: PredictionFiles, cases: list[str]) -> tuple[CaseScore, ...]:
         files = {case: predictions.files[case] for case in cases}
         by_case = score_cases(self.reader, files, self.references, partial(self._measure, predictions))
         return tuple(each for found in by_case.values() for each in found)
 
-    def _measure(self, predictions: Predictions, scored: ScoredCase) -> list[CaseScore]:
+    def _measure(self, predictions: PredictionFiles, scored: ScoredCase) -> list[CaseScore]:
         case, prediction, reference = scored.case, scored.prediction, scored.reference
         scheme, record = self.reader.scheme, self.references.records[case]
         paired_by_training = predictions.from_validation and self.own_labels

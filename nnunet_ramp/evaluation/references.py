@@ -21,7 +21,7 @@ PredictionSource = Path | str | Mapping[str, Path]
 
 
 @dataclass(frozen=True)
-class Predictions:
+class PredictionFiles:
     files: Mapping[str, Path]
     from_validation: bool = False
     """Made by the trainer from the dataset's own images, and so paired with its labels voxel by voxel."""
@@ -36,10 +36,10 @@ class References:
     """How many other references there are."""
 
 
-def find_predictions(opened: OpenDataset, source: PredictionSource) -> Predictions:
+def find_predictions(opened: OpenDataset, source: PredictionSource) -> PredictionFiles:
     """From a folder of label maps, a model's folder or its name (cross-validation), or one of its folds."""
     if isinstance(source, Mapping):
-        return Predictions(source)
+        return PredictionFiles(source)
     dataset, folder = opened.dataset, Path(source)
     if not folder.exists() and len(folder.name.split("__")) == 3 and (dataset.results / folder).is_dir():
         folder = dataset.results / folder
@@ -48,7 +48,7 @@ def find_predictions(opened: OpenDataset, source: PredictionSource) -> Predictio
         model = Model(folder)
         model.check_trained_on(dataset, model.validated_folds())
         files = model.cross_validation_predictions()
-        return Predictions(
+        return PredictionFiles(
             files, True, f"Cross-validation of {model.name}, folds: {some_of(model.validated_folds(), 20)}."
         )
     fold = folder.parent if folder.name in (VALIDATION, PARTIAL_VALIDATION) else folder
@@ -56,7 +56,7 @@ def find_predictions(opened: OpenDataset, source: PredictionSource) -> Predictio
         model, name = Model(fold.parent), fold.name.removeprefix("fold_")
         model.check_trained_on(dataset, [name])
         note = "Fold 'all' was trained on these cases, so the scores are too good." if name == "all" else None
-        return Predictions(model.fold_predictions(name), True, note)
+        return PredictionFiles(model.fold_predictions(name), True, note)
     files = label_files(folder, opened.ending)
     if not files:
         raise RampError(
@@ -65,11 +65,11 @@ def find_predictions(opened: OpenDataset, source: PredictionSource) -> Predictio
         )
     if (theirs := _dataset_json_in(folder)) is not None:
         _check_same_labels(folder, LabelScheme.from_dataset_json(theirs), opened.scheme)
-    return Predictions(files)
+    return PredictionFiles(files)
 
 
 def find_references(
-    opened: OpenDataset, predictions: Predictions, folder: Path | None, missing: str | None, subset: bool
+    opened: OpenDataset, predictions: PredictionFiles, folder: Path | None, missing: str | None, subset: bool
 ) -> References:
     """The predicted cases' references: the dataset's own labels, or those in `folder`."""
     table: AnnotationTable | None

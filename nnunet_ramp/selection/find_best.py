@@ -11,7 +11,7 @@ from nnunet_ramp.atomic import replacing_folder
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.evaluation.metrics.bootstrap import Observation, estimate
 from nnunet_ramp.evaluation.nnunet_summary import overlap_summary, save_summary
-from nnunet_ramp.evaluation.references import Predictions, References, find_references
+from nnunet_ramp.evaluation.references import PredictionFiles, References, find_references
 from nnunet_ramp.evaluation.scoring import Counts, overlaps_of, score_cases
 from nnunet_ramp.parallel import for_each_case
 from nnunet_ramp.selection.choice_files import write_choice, write_instructions
@@ -176,7 +176,7 @@ def _gather(
 ) -> tuple[dict[Model, dict[str, Path]], References]:
     gathered = {model: model.cross_validation_predictions(folds) for model in models}
     everything = {case: path for found in gathered.values() for case, path in found.items()}
-    references = find_references(opened, Predictions(everything, from_validation=True), None, None, True)
+    references = find_references(opened, PredictionFiles(everything, from_validation=True), None, None, True)
     # A stock trainer also validates the cases that ours leave out.
     cases = [case for case, record in references.records.items() if record.can_validate]
     if not cases:

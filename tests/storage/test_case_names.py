@@ -91,3 +91,10 @@ def test_an_edited_table_counts_once_it_is_confirmed(manual):
     assert OpenDataset.find(501).table.cases["clinic_1"].source == "other"
     with pytest.raises(RampError, match="out of date"):
         stock.train(501, "2d", 1)
+
+
+def test_a_change_of_reader_makes_the_preprocessed_data_stale(manual):
+    edit_json(manual.raw / "dataset.json", lambda content: content.update(overwrite_image_reader_writer="NibabelIO"))
+    annotate(501, overwrite=True)
+    with pytest.raises(RampError, match=r"'overwrite_image_reader_writer' in dataset\.json has changed"):
+        stock.train(501, "2d", 1)

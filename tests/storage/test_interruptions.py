@@ -10,9 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from filelock import FileLock
+from nnunetv2.run.run_training import get_trainer_from_args
 
-from nnunet_ramp import OpenDataset, RampError, annotate, complete, find_best, merge
+from nnunet_ramp import OpenDataset, RampError, annotate, check_destination, complete, export, find_best, merge
 from nnunet_ramp.atomic import scratch_folder
 from nnunet_ramp.imaging.grid import Grid
 from nnunet_ramp.imaging.layout import write_file
@@ -66,15 +68,18 @@ def test_convert_works_after_a_kill_while_publishing(ct, workspace, renames):
     assert hidden_in(workspace) == []
 
 
-@pytest.mark.parametrize("command", [lambda: complete(501, 502), lambda: find_best(501, "2d")])
+@pytest.mark.parametrize(
+    "command", [lambda: complete(501, 502), lambda: find_best(501, "2d"), lambda: export(501, "m.zip")]
+)
 def test_sigterm_leaves_everything_as_it_was(manual, monkeypatch, command):
-    def stopped(*_):
+    def stopped(*_, **__):
         assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL, "this would end the test run"
         signal.raise_signal(signal.SIGTERM)
 
     workspace = manual.raw.parents[1]
     before, handler = contents(workspace), signal.signal(signal.SIGTERM, signal.SIG_DFL)
     monkeypatch.setattr(CaseReader, "write", stopped)
+    monkeypatch.setattr("torch.save", stopped)
     try:
         with pytest.raises(SystemExit, match="143"):
             command()
@@ -126,6 +131,18 @@ def test_complete_publishes_nothing_when_the_disk_is_briefly_full(manual, monkey
     with pytest.raises(RampError, match="Nothing was changed"):
         complete(501, 502)
     assert os.listdir(manual.raw.parent) == [manual.name]
+
+
+def test_a_real_training_keeps_its_dataset(manual):
+    trainer = get_trainer_from_args("501", "2d", 1, "nnUNetTrainerRAMP", device=torch.device("cpu"))
+
+    def replace_the_dataset():
+        check_destination(501, "Other", overwrite=True)
+
+    trainer.on_epoch_start = replace_the_dataset
+    with pytest.raises(RampError, match=r"being trained on, in .*fold_1"):
+        trainer.run_training()
+    replace_the_dataset()
 
 
 def test_a_dataset_is_not_replaced_or_annotated_during_a_training(ct, workspace):

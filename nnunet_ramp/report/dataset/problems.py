@@ -7,11 +7,11 @@ from itertools import combinations
 import numpy as np
 
 from nnunet_ramp.annotation.sides import may_be_the_same, named_for_a_side
-from nnunet_ramp.annotation.table import TABLE_KEY
 from nnunet_ramp.errors import some_of
 from nnunet_ramp.report.dataset.survey import CaseSurvey
 from nnunet_ramp.report.scans import Scans
 from nnunet_ramp.storage.dataset.ct_window import ct_channels
+from nnunet_ramp.storage.dataset.freshness import changed_key
 from nnunet_ramp.storage.folders import PREPROCESSED, read_json
 
 Surveys = Mapping[str, CaseSurvey]
@@ -124,10 +124,9 @@ def _hounsfield(scans: Scans, surveys: Surveys) -> Iterator[str]:
 
 
 def _stale(scans: Scans, _: Surveys) -> Iterator[str]:
-    if os.environ.get(PREPROCESSED) and (copy := scans.dataset.preprocessed / "dataset.json").is_file():
-        planned = read_json(copy)
-        if any(planned.get(key) != scans.dataset_json.get(key) for key in (TABLE_KEY, "labels")):
-            yield (
-                "The dataset has changed since it was preprocessed. "
-                f"Run `nnUNetv2_plan_and_preprocess -d {scans.dataset.id}` again."
-            )
+    copy = scans.dataset.preprocessed / "dataset.json" if os.environ.get(PREPROCESSED) else None
+    if copy and copy.is_file() and changed_key(scans.dataset_json, read_json(copy)):
+        yield (
+            "The dataset has changed since it was preprocessed. "
+            f"Run `nnUNetv2_plan_and_preprocess -d {scans.dataset.id}` again."
+        )

@@ -1,19 +1,20 @@
 """Whether preprocessed data still is what the raw dataset would give."""
 
 import filecmp
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
+from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, identity_in
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import map_cases
 from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, CaseFiles, OpenDataset
 from nnunet_ramp.storage.folders import Dataset, read_json
 
-_DEFINING_KEYS = (TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending")
+_DEFINING_KEYS = (TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending", READER_KEY)
 _UNTURNED = ("SimpleITKIO", "NibabelIO")
 
 
@@ -21,14 +22,19 @@ class OutOfDate(RampError):
     """Planning and preprocessing again would mend it."""
 
 
+def changed_key(raw: Mapping[str, Any], planned: Mapping[str, Any]) -> str | None:
+    """The first key of `dataset.json` that shapes the preprocessed data and differs from the copy beside it."""
+    raw, planned = ({**content, TABLE_KEY: identity_in(content)} for content in (raw, planned))
+    return next((key for key in _DEFINING_KEYS if raw.get(key) != planned.get(key)), None)
+
+
 def check_description(dataset: Dataset, plans_name: str) -> None:
     """Stop if the raw `dataset.json` has changed since planning copied it."""
-    if dataset.has_raw:
-        raw, planned = dataset.dataset_json(), read_json(dataset.preprocessed / "dataset.json")
-        for key in _DEFINING_KEYS:
-            if raw.get(key) != planned.get(key):
-                what = "the annotation table" if key == TABLE_KEY else f"'{key}' in dataset.json"
-                raise _stale(dataset, plans_name, f"{what} has changed")
+    if dataset.has_raw and (
+        key := changed_key(dataset.dataset_json(), read_json(dataset.preprocessed / "dataset.json"))
+    ):
+        what = "the annotation table" if key == TABLE_KEY else f"'{key}' in dataset.json"
+        raise _stale(dataset, plans_name, f"{what} has changed")
 
 
 def check_cases(dataset: Dataset, table: AnnotationTable, plans: Any, configuration: Any) -> None:

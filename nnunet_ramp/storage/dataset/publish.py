@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, identity_in
+from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable
 from nnunet_ramp.atomic import scratch_folder, write_json
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.dataset.ct_window import (
@@ -24,6 +24,7 @@ from nnunet_ramp.storage.dataset.ct_window import (
     fingerprint,
     quartiles,
 )
+from nnunet_ramp.storage.dataset.freshness import changed_key
 from nnunet_ramp.storage.dataset.profile import PROFILE_KEY, CaseProfile, Profile
 from nnunet_ramp.storage.dataset.raw_dataset import TABLE_FILE, OpenDataset, channel_names
 from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, Splits
@@ -163,11 +164,11 @@ def redescribe(opened: OpenDataset, files: Mapping[str, Any]) -> None:
 
 
 def _must_follow(opened: OpenDataset, name: str, content: Any) -> bool:
-    """Whether the preprocessed copy of a file is renewed too. A copy of another table stays, and shows as stale."""
+    """Whether the preprocessed copy of a file is renewed too. One that describes other data stays, and is stale."""
     if not (os.environ.get(PREPROCESSED) and (copy := opened.dataset.preprocessed / name).is_file()):
         return False
     # Planning stops at preprocessed splits that differ from the raw ones.
-    return name == SPLITS_FILE or (name == "dataset.json" and identity_in(read_json(copy)) == identity_in(content))
+    return name == SPLITS_FILE or (name == "dataset.json" and not changed_key(content, read_json(copy)))
 
 
 def _is_leftover(folder: Path) -> bool:
