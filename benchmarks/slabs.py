@@ -19,7 +19,7 @@ def build_slabs(folder: Path, dataset_id: int, structures: int, shape: tuple[int
         (folder / str(case)).mkdir(parents=True, exist_ok=True)
         masks = {names[number]: np.uint8(slabs == number) for number in range(case % kinds, structures, kinds)}
         for name, values in {"image": random.normal(size=shape).astype(np.float32), **masks}.items():
-            sitk.WriteImage(sitk.GetImageFromArray(values), folder / str(case) / f"{name}.mha")
+            sitk.WriteImage(sitk.GetImageFromArray(np.asarray(values)), folder / str(case) / f"{name}.mha")
     made = {"images": folder / "{case}/image.mha", "masks": folder / "{case}/{structure}.mha"}
     convert(
         {"name": "Slabs", "channels": "MR", "structures": names, "sources": {"made": made}}, dataset_id, overwrite=True
