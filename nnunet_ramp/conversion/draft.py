@@ -11,8 +11,8 @@ from nnunet_ramp.conversion.sources.dicom_source import describe_outline_set, ou
 from nnunet_ramp.conversion.sources.roi_names import NameGroup
 from nnunet_ramp.conversion.sources.schema import MAX_STRUCTURES
 from nnunet_ramp.errors import Faults
-from nnunet_ramp.imaging.dicom.choice import choose_scans, describe, pair_outline_sets
 from nnunet_ramp.imaging.dicom.index import DicomIndex, Series
+from nnunet_ramp.imaging.dicom.series_choice import choose_scans, describe, pair_outline_sets
 from nnunet_ramp.imaging.names import file_name, has_wildcard, plain
 
 _CHANNELS = {"PT": "PET", "CR": "XR", "DX": "XR", "RG": "XR", "": "image"}

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_ramp.errors import Faults, RampError, blaming
-from nnunet_ramp.imaging.dicom.choice import SeriesFilter, choose_scans, describe
 from nnunet_ramp.imaging.dicom.index import index_folder
+from nnunet_ramp.imaging.dicom.series_choice import SeriesFilter, choose_scans, describe
 from nnunet_ramp.imaging.formats.displayed import as_displayed, split_colours
 from nnunet_ramp.imaging.formats.readers import check_single, is_dicom_image, read_header, read_raster
 from nnunet_ramp.imaging.grid import Grid, Header

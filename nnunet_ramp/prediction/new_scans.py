@@ -10,8 +10,8 @@ from pathlib import Path
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.errors import Faults, RampError
 from nnunet_ramp.imaging.channels import scans_in
-from nnunet_ramp.imaging.dicom.choice import SeriesFilter, choose_scans, describe
 from nnunet_ramp.imaging.dicom.index import Series, files_below, index_files
+from nnunet_ramp.imaging.dicom.series_choice import SeriesFilter, choose_scans, describe
 from nnunet_ramp.imaging.image_files import Image, ImageFiles
 from nnunet_ramp.imaging.names import ENDING, file_name
 from nnunet_ramp.imaging.patterns import Finder, check_unique, given_names, pair_channels

@@ -12,9 +12,9 @@ from nnunet_ramp.conversion.sources.roi_names import likely_structure
 from nnunet_ramp.conversion.sources.schema import Source, Sources
 from nnunet_ramp.conversion.sources.source_case import OutlineSource, SourceCase
 from nnunet_ramp.errors import Faults, RampError, some_of
-from nnunet_ramp.imaging.dicom.choice import DicomScan, choose_scans, describe, pair_outline_sets
 from nnunet_ramp.imaging.dicom.entries import OutlineSet
 from nnunet_ramp.imaging.dicom.index import DicomIndex
+from nnunet_ramp.imaging.dicom.series_choice import DicomScan, choose_scans, describe, pair_outline_sets
 from nnunet_ramp.imaging.image_files import Image, ImageFiles
 from nnunet_ramp.imaging.mask_values import Key
 from nnunet_ramp.imaging.names import file_name, fits

@@ -25,7 +25,7 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.conversion.sources.text_files import read_text
 from nnunet_ramp.errors import Faults, RampError, suggestion
-from nnunet_ramp.imaging.dicom.choice import SeriesFilter
+from nnunet_ramp.imaging.dicom.series_choice import SeriesFilter
 from nnunet_ramp.imaging.mask_values import Key
 from nnunet_ramp.imaging.names import are_colours, plain
 
