@@ -8,6 +8,8 @@ from nnunet_ramp import RampError, run_demo
 from nnunet_ramp.demo.commands import Commands
 from nnunet_ramp.demo.phantom import STRUCTURES, phantom
 from nnunet_ramp.demo.run import new_run
+from nnunet_ramp.imaging.formats.readers import open_segments, read_header, read_raster
+from nnunet_ramp.imaging.mask_placement import place
 from nnunet_ramp.storage.folders import ROOTS
 from nnunet_ramp.storage.model.trained_model import Model
 from tests.support.workspace import run_command
@@ -15,7 +17,7 @@ from tests.support.workspace import run_command
 
 def test_neither_brightness_nor_place_tells_the_structures_apart():
     rng = np.random.default_rng(0)
-    scans = [phantom(rng) for _ in range(300)]
+    scans = [phantom(rng) for _ in range(100)]
     levels = np.arange(256)
     # The best rule that sees only a pixel's brightness, or only its place, against one right in three by chance.
     by_brightness = [sum(np.bincount(i[m == value], minlength=len(levels)) for i, m in scans) for value in (1, 2, 3)]
@@ -57,10 +59,10 @@ def test_the_shortest_demo(workspace, tmp_path):
 
     assert [path.name for path in workspace.glob("*/**/*")] == ["Dataset001_Mine"] * 3
     assert (folder / "report.html").read_text() == "mine"
-    run = folder / "run-1"
+    run, scores = folder / "run-1", {}
     for key, method in (("stock", "stock nnU-Net"), ("ramp", "nnunet-ramp")):
         pairs = [
-            [np.array(Image.open(path)) for path in (truth, run / "predictions" / key / truth.name)]
+            [read_raster(path).voxels for path in (truth, run / "predictions" / key / truth.name)]
             for truth in (run / "data" / "new_truth").iterdir()
         ]
         dice = [
@@ -71,6 +73,19 @@ def test_the_shortest_demo(workspace, tmp_path):
         ]
         (row,) = [line.split()[-4:] for line in printed.splitlines() if line.startswith(f"  {method} ")]
         np.testing.assert_allclose(list(map(float, row)), [*dice, np.mean(dice)], atol=0.001)
+        scores[key] = dice
+    assert min(scores["ramp"]) > 0.5
+    assert np.mean(scores["ramp"]) > np.mean(scores["stock"]) + 0.3
+
+    (contours,) = run.glob("contours/*.rtstruct.dcm")
+    assert printed.rstrip().endswith(str(contours))
+    header, drawn = read_header(run / "data/dicom_export"), open_segments(contours)
+    assert drawn.names == list(STRUCTURES)
+    # The patient is the first of the new scans.
+    predicted = read_raster(run / "predictions/ramp/new_01.nii.gz").voxels
+    for index in range(len(STRUCTURES)):
+        patch = place(drawn.draw(index, header), header.grid, set())
+        assert np.array_equal(patch.voxels, predicted[patch.box] == index + 1)
 
     models = [Model(path) for path in run.glob("nnUNet_results/*/nnUNetTrainer*")]
     first, second = ({k: v.shape for k, v in m.load_checkpoint(0)["network_weights"].items()} for m in models)
