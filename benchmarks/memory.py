@@ -1,4 +1,4 @@
-"""Peak memory of `complete`, `report` and an ensemble with many structures: python -m benchmarks.memory [--small].
+"""Peak memory of `predict`, `complete`, `report` and an ensemble with many structures: python -m benchmarks.memory.
 
 Each may take 4 GB beside the network's own, with 117 structures on 256 x 256 x 200. The exit status is 1 if one takes
 more. No model is trained: a voxel's brightness is its label, and the network rounds it.
@@ -7,6 +7,7 @@ more. No model is trained: a voxel's brightness is its label, and the network ro
 import argparse
 import os
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -29,6 +30,7 @@ from nnunet_ramp.storage.folders import ROOTS
 STRUCTURES, SHAPE, PATCH = 117, (200, 256, 256), 128
 MOST_GIGABYTES = 4
 SHARPNESS = 8
+WORKS = ("complete", "report", "find-best", "predict")
 
 
 class Rounding(torch.nn.Module):
@@ -132,6 +134,16 @@ def cost_of(work: str, patch: int) -> tuple[float, float]:
     elif work == "complete":
         if not all(each.voxels for each in nnunet_ramp.complete(1, 2, "a", device="cpu").review[0].filled):
             raise RuntimeError("A structure was not filled in.")
+    elif work == "predict":  # With a second fold, whose output is added to the first's.
+        dataset = nnunet_ramp.OpenDataset.find(1)
+        model = dataset.dataset.model_folder("nnUNetTrainerRAMP", "plans", "b")
+        shutil.copytree(model / "fold_0", model / "fold_1", ignore=shutil.ignore_patterns("validation"))
+        output = dataset.folder.with_name("predictions")
+        (review,) = nnunet_ramp.predict(
+            1, dataset.files["whole"].images, output, "b", folds=[0, 1], device="cpu"
+        ).review
+        if not all(mask.size for mask in review.masks):
+            raise RuntimeError("A structure was not predicted.")
     elif work == "report":
         (section,) = nnunet_ramp.write_report(1, configuration="a", examples=1).sections
         if not (section.examples and all(example.has_uncertainty for example in section.examples)):
@@ -145,7 +157,9 @@ def cost_of(work: str, patch: int) -> tuple[float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a quarter of each side, to try the benchmark itself")
-    factor = 4 if parser.parse_args().small else 1
+    parser.add_argument("--only", choices=WORKS, help="measure just this")
+    options = parser.parse_args()
+    factor = 4 if options.small else 1
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update({variable: os.path.join(scratch, variable) for variable in ROOTS}, CUDA_VISIBLE_DEVICES="")
         labels = write_dataset(tuple(side // factor for side in SHAPE))
@@ -153,7 +167,7 @@ def main() -> int:
         network, _ = in_fresh_process(cost_of, "network", PATCH // factor)
         print(f"Python, torch and the network on one patch: {network:.2f} GB", flush=True)
         worst = 0.0
-        for work in ("complete", "report", "find-best"):
+        for work in [options.only] if options.only else WORKS:
             if work == "find-best":  # Only now, or the report would read them and not predict.
                 write_probabilities(labels, validations)
             peak, seconds = in_fresh_process(cost_of, work, PATCH // factor)

@@ -21,7 +21,7 @@ def check_scans(
         return
     channels = _expected(config, [profile for _, profile in scans], notes)
     spacings = [sorted(profile.spacing) for _, profile in scans if profile.spacing]
-    usual = spacing_ranges([np.median(spacings, axis=0)]) if spacings else ()
+    usual = spacing_ranges([np.median(spacings, axis=0).tolist()]) if spacings else ()
     odd: dict[tuple[str, int], list[tuple[SourceCase, str]]] = {}
     for case, profile in scans:
         if profile.spacing and (fault := spacing_fault(profile.spacing, usual)):

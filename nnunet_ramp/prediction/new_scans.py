@@ -132,11 +132,11 @@ class NewScans:
         unserved: dict[str, list[Series]] = {}
         for own in (own for own in series if own.tags.patient not in served):
             unserved.setdefault(own.tags.patient, []).append(own)
-        for own in unserved.values():
-            if not any(each.id in fault for each in own for fault in faults):
-                listing = "".join(f"\n  {describe(each)}" for each in own[:8])
+        for held in unserved.values():
+            if not any(each.id in fault for each in held for fault in faults):
+                listing = "".join(f"\n  {describe(each)}" for each in held[:8])
                 self.faults.append(
-                    f"The patient of {own[0].image.members[0]} has no {'2D image' if self.flat else 'volume'} that "
+                    f"The patient of {held[0].image.members[0]} has no {'2D image' if self.flat else 'volume'} that "
                     f"fits {', '.join(self.channels)}, only:{listing}"
                 )
         places = [self._place(scan.images[0]) for scan in scans]

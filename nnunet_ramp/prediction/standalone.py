@@ -86,7 +86,8 @@ class ExportedModel:
         names = [own.name for own in self.channels]
         if len(paths) not in (1, len(names)):
             raise RampError(f"{paths[0]} is one of {len(paths)} files of a scan, and the model takes {names}.")
-        channels, grids = [], []
+        channels: list[NDArray[Any]] = []
+        grids = []
         for path in paths:
             with blaming(path):
                 reader = _READERS.get(path.suffix.lower(), pictures)
@@ -111,21 +112,22 @@ class ExportedModel:
         return closest_axes(grid, np.reshape(self.reading["stack_axes"], (3, 3)), self.reading["slice_axis"])
 
     def _labels(self, image: NDArray[np.float32], spacing: list[float]) -> NDArray[Any]:
-        ensemble, total = len(self.settings["models"]) > 1, 0
-        for stages in self.settings["models"]:
-            labels = None
-            for name in stages:
-                earlier = None if labels is None else labels[None].astype(np.int16)
-                averaged = ensemble and name == stages[-1]
-                labels = self.predictors[name].predict_single_npy_array(
-                    image, {"spacing": spacing}, earlier, None, averaged
-                )
-            total += labels[1] / len(self.settings["models"]) if ensemble else 0
-        if ensemble:
-            labels = self.predictors[name].label_manager.convert_probabilities_to_segmentation(total)
+        models = self.settings["models"]
+        if len(models) == 1:
+            labels = self._cascade(models[0], image, spacing, False)
+        else:
+            mean = sum(self._cascade(stages, image, spacing, True)[1] for stages in models) / len(models)
+            labels = self.predictors[models[0][-1]].label_manager.convert_probabilities_to_segmentation(mean)
         for step, arguments in self.steps:
             labels = step(labels, **arguments)
         return np.asarray(labels).astype(np.min_scalar_type(int(np.max(labels))))
+
+    def _cascade(self, stages: list[str], image: NDArray[np.float32], spacing: list[float], averaged: bool) -> Any:
+        """The last stage's labels, and with them its probabilities if they are to be `averaged`."""
+        earlier = self._cascade(stages[:-1], image, spacing, False)[None].astype(np.int16) if stages[1:] else None
+        return self.predictors[stages[-1]].predict_single_npy_array(
+            image, {"spacing": spacing}, earlier, None, averaged
+        )
 
 
 def _write(stem: Path, labels: NDArray[Any], grid: Grid) -> None:

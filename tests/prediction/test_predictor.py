@@ -15,6 +15,7 @@ from scipy import ndimage
 
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.prediction.inference import window
+from nnunet_ramp.prediction.inference.networks import Networks
 from nnunet_ramp.prediction.inference.resizing import Resizing
 from nnunet_ramp.prediction.predictor import Predictor
 from nnunet_ramp.storage.model.choice import Choice
@@ -79,6 +80,17 @@ def test_it_predicts_what_nnunet_does(tmp_path, content, settings, options, shap
     model, image = write_model(tmp_path, content, made=settings, **options), blobs(shape)
     folds = options.get("folds", (0,))
     assert_alike(Predictor(Choice((model,), folds), CPU), image, spacing, *stock(model, folds, image, spacing))
+
+
+def test_the_air_around_a_patient_goes_through_the_network_once(tmp_path, monkeypatch):
+    made = configuration((8, 16, 16), (1, 1.2, 1.2), normalization_schemes=["CTNormalization"] * 2)
+    model, image = write_model(tmp_path, PLAIN, made=made), np.full((2, 8, 20, 160), -1000, np.float32)
+    image[..., :20] = blobs((8, 20, 20))
+    predictor, tiles, real = Predictor(Choice((model,), (0,)), CPU), [], Networks.logits
+    assert_alike(predictor, image, (1, 1, 1), *stock(model, (0,), image, (1, 1, 1)))
+    monkeypatch.setattr(Networks, "logits", lambda *given: tiles.append(1) or real(*given))
+    predictor.predict(image, (1, 1, 1))
+    assert len(tiles) < 16  # Of 32.
 
 
 def test_a_window_in_half_precision_gives_the_same(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import Tensor, nn
 
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.networks.cpu_layout import laid_out_for_cpu
 from nnunet_ramp.storage.model.trained_model import Fold, Model
 
 # These build the network that the plans describe. To find any other, nnU-Net imports all trainers, for many seconds.
@@ -67,7 +68,10 @@ class Networks:
         if builder := own_network_builder(trainer):
             return builder(self.plans, settings, inputs, self.outputs, enable_deep_supervision=False)
         arguments = settings.network_arch_init_kwargs, settings.network_arch_init_kwargs_req_import
-        return get_network_from_plans(settings.network_arch_class_name, *arguments, inputs, self.outputs, False, False)
+        network = get_network_from_plans(
+            settings.network_arch_class_name, *arguments, inputs, self.outputs, False, False
+        )
+        return laid_out_for_cpu(network) if self.device.type == "cpu" else network
 
     def logits(self, tile: Tensor, watch: Callable[[Tensor], None]) -> Tensor:
         """The mean over folds and mirror images. `watch` is shown each fold's output on the tile as it lies."""

@@ -44,7 +44,8 @@ class Piece:
         total = np.zeros((len(outputs), *pieces[0].probabilities.shape[1:]), np.float32)
         for piece in pieces:
             total[np.searchsorted(outputs, piece.outputs)] += piece.probabilities
-        return cls(pieces[0].box, outputs, total / len(pieces))
+        total /= len(pieces)
+        return cls(pieces[0].box, outputs, total)
 
     @classmethod
     def of_background(cls, box: Box, regions: bool) -> Self:

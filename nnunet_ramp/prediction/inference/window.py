@@ -12,12 +12,15 @@ from tqdm import tqdm
 
 from nnunet_ramp.prediction.inference.networks import Networks
 from nnunet_ramp.prediction.inference.preprocessing import Preprocessed
+from nnunet_ramp.prediction.inference.resizing import Box
 from nnunet_ramp.prediction.review.agreement import FoldAgreement
 
 _STEP = 0.5
 _SIGMA = 1 / 8
 _SINGLE_PRECISION_VALUES = 2**27
 """A larger window is kept in half precision, as nnU-Net keeps any."""
+_BLANK = 1e-5
+"""A tile whose normalised values differ by less is blank, as is the air around a patient once a CT is clipped."""
 
 
 @dataclass(frozen=True)
@@ -63,38 +66,60 @@ def logit_slices(networks: Networks, image: Preprocessed, agreement: FoldAgreeme
     if device.type != "cuda" or values * dtype.itemsize > torch.cuda.mem_get_info(device)[0] / 4:
         device = torch.device("cpu")
     window: dict[int, Tensor] = {}
-    with tqdm(total=len(layers) * len(rows) * len(columns), unit="tile", delay=10, leave=False) as progress:
+    tiles = _Tiles(networks, image, agreement)
+    with tqdm(
+        total=len(layers) * len(rows) * len(columns), unit="tile", delay=10, mininterval=2, leave=False
+    ) as progress:
         for layer, ending in zip(layers, [*(layer.in_image.start for layer in layers[1:]), depth], strict=True):
             places = range(layer.in_image.start, layer.in_image.stop)
             for place in places:
                 if place not in window:
                     window[place] = torch.zeros(networks.outputs, *plane, dtype=dtype, device=device)
             for row, column in product(rows, columns):
-                _add_tile([window[place] for place in places], networks, image, (layer, row, column), agreement)
+                tiles.add((layer, row, column), [window[place] for place in places])
                 progress.update()
             for place in range(places.start, ending):
                 yield window.pop(place)
 
 
-def _add_tile(
-    slices: list[Tensor], networks: Networks, image: Preprocessed, spans: tuple[_Span, ...], agreement: FoldAgreement
-) -> None:
-    layer, row, column = spans
-    in_image, in_tile, leading = zip(*((span.in_image, span.in_tile, span.leading) for span in spans), strict=True)
-    content = image.channels[:, *in_image].to(networks.device)
-    if image.earlier is not None:
-        values = torch.tensor(networks.labels.foreground_labels, device=networks.device)
-        content = torch.cat([content, image.earlier[in_image].to(networks.device) == values[:, None, None, None]])
-    tile = content.new_zeros(len(content), *networks.patch)
-    tile[:, *in_tile] = content
-    outputs: list[Tensor] = []
+class _Tiles:
+    def __init__(self, networks: Networks, image: Preprocessed, agreement: FoldAgreement) -> None:
+        self._networks, self._image, self._agreement = networks, image, agreement
+        self._blank: tuple[Tensor, Tensor] | None = None
+        """The values of a blank tile, and its logits. The next one like it needs no network."""
 
-    def watch(output: Tensor) -> None:
-        if len(networks.folds) > 1:
-            outputs.append(agreement.vote(output[:, *leading]))
+    def add(self, spans: tuple[_Span, ...], slices: list[Tensor]) -> None:
+        """Add a tile's share of the logits to the slices that it covers."""
+        layer, row, column = spans
+        in_image, in_tile, leading = zip(*((span.in_image, span.in_tile, span.leading) for span in spans), strict=True)
+        logits = self._logits(self._content(in_image), in_tile, leading)
+        share = torch.outer(row.share, column.share).to(logits.device)
+        for own, total, weight in zip(logits.unbind(1), slices, layer.share.tolist(), strict=True):
+            total[:, row.in_image, column.in_image] += (own * (share * weight)).to(total)
 
-    logits = networks.logits(tile, watch)[:, *in_tile]
-    agreement.count(outputs)
-    share = torch.outer(row.share, column.share).to(networks.device)
-    for own, total, weight in zip(logits.unbind(1), slices, layer.share.tolist(), strict=True):
-        total[:, row.in_image, column.in_image] += (own * (share * weight)).to(total)
+    def _content(self, box: Box) -> Tensor:
+        device, earlier = self._networks.device, self._image.earlier
+        content = self._image.channels[:, *box].to(device)
+        if earlier is None:
+            return content
+        values = torch.tensor(self._networks.labels.foreground_labels, device=device)
+        return torch.cat([content, earlier[box].to(device) == values[:, None, None, None]])
+
+    def _logits(self, content: Tensor, in_tile: Box, leading: Box) -> Tensor:
+        networks, (low, high) = self._networks, content.flatten(1).aminmax(dim=1)
+        blank = bool((high - low < _BLANK).all())
+        if blank and self._blank and (self._blank[0] - low).abs().max() < _BLANK:
+            return self._blank[1]
+        tile = content.new_zeros(len(content), *networks.patch)
+        tile[:, *in_tile] = content
+        votes: list[Tensor] = []
+
+        def watch(output: Tensor) -> None:
+            if len(networks.folds) > 1:
+                votes.append(self._agreement.vote(output[:, *leading]))
+
+        logits = networks.logits(tile, watch)[:, *in_tile]
+        self._agreement.count(votes)
+        if blank and logits.numel() <= _SINGLE_PRECISION_VALUES:
+            self._blank = low, logits
+        return logits

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.prediction.review.agreement import FoldAgreement
 
+_FAINT = 0.01
+"""Lower probabilities do not count. A whole scan's worth of them would outweigh a small structure."""
+
 
 def structure_outputs(scheme: LabelScheme) -> dict[str, int]:
     """The network's output for each structure."""
@@ -30,7 +33,7 @@ class Doubts:
             mask = np.isin(labels, self._members[output], kind="sort")
             self._voxels[output] += np.count_nonzero(mask)
             self._inside[output] += belief[mask].sum()
-            self._total[output] += belief.sum()
+            self._total[output] += belief[belief > _FAINT].sum()
             self._peak[output] = max(self._peak[output], belief.max())
 
     def scores(self) -> dict[str, float]:

@@ -60,8 +60,8 @@ def review_scan(
             findings = ["missing"] if usual is None or usual.present >= _NEARLY_ALWAYS else []
             score = 1.0 if findings else score
         else:
-            sides = _side_findings(name, found, scheme, profile, grid)
-            findings, score = sides + _size_findings(own, usual), 1.0 if sides else score
+            findings = _side_findings(name, found, scheme, profile, grid) + _size_findings(own, usual)
+            score = 1.0 if findings and findings[0].startswith("on the side") else score
         masks.append(MaskReview(name, score, own.size if own else 0.0, usual.size if usual else None, tuple(findings)))
     return ScanReview(case, tuple(sorted(masks, key=lambda mask: -mask.score)))
 

@@ -52,7 +52,7 @@ def layout_of_model(model: Model) -> Layout:
 
 def profile_of(dataset: Dataset) -> Profile:
     fingerprints = dataset.preprocessed.glob(FINGERPRINT_FILE) if os.environ.get(PREPROCESSED) else ()
-    measured = next(map(read_json, (*fingerprints, *_model_files(dataset, "plans.json"))), {})
+    measured: dict[str, Any] = next(map(read_json, (*fingerprints, *_model_files(dataset, "plans.json"))), {})
     return Profile.stated_in(describing_json(dataset), measured)
 
 

@@ -35,7 +35,7 @@ def opened_choice(
         if configurations or trainer or plans or checkpoint != FINAL_CHECKPOINT:
             raise RampError("An exported model has made its choice. Leave out -c, -tr, -p and -chk.")
         with tempfile.TemporaryDirectory(prefix="nnunet-ramp-") as folder:
-            _unpack(Path(model).expanduser(), Path(folder))
+            _unpack(Path(str(model)).expanduser(), Path(folder))
             if len(found := list(Path(folder).glob(f"*/*/{INSTRUCTIONS_FILE}"))) != 1:
                 raise RampError(
                     f"{model} is not from `nnunet-ramp export`. Install it with "
@@ -43,7 +43,7 @@ def opened_choice(
                 )
             yield _exported_choice(found[0].parent, folds)
         return
-    dataset = Dataset.find(model)
+    dataset = Dataset.find(str(model))
     models = Model.all_of(dataset)
     exports = [own for own in models if own.is_export and (own.folder / INSTRUCTIONS_FILE).is_file()]
     if (named := [own for own in exports if own.plans_name == plans]) or (exports and all(m.is_export for m in models)):
