@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from nnunet_ramp.arguments import as_list
-from nnunet_ramp.errors import RampError, blaming
+from nnunet_ramp.errors import RampError, blaming, some_of
 from nnunet_ramp.imaging.grid import Header
 from nnunet_ramp.imaging.image_files import Image, ImageFiles
 from nnunet_ramp.parallel import shown
@@ -42,6 +42,8 @@ class Predictions:
     """The cases that an earlier run had finished."""
     failures: tuple[str, ...]
     """Why a scan was not predicted."""
+    notes: dict[str, list[str]]
+    """What was done to scans as they were read, or assumed of them, with their cases."""
     review: tuple[ScanReview, ...]
     """Of all scans in the folder, the most doubtful first."""
 
@@ -49,10 +51,13 @@ class Predictions:
         return f"<Predictions {self.folder.name}: {len(self.files)} scans, {len(self.failures)} failures>"
 
     def __str__(self) -> str:
-        lines = [f"{self.folder} holds the masks of {len(self.files)} of these scans, by {self.model}."]
+        lines = [
+            f"{self.folder} has masks for {len(self.files)} scan{'s' * (len(self.files) != 1)}, from {self.model}."
+        ]
         lines += [f"  {files[0].name}  from {self.originals[case]}" for case, files in self.files.items()][:_LISTED]
         lines += [f"  and {len(self.files) - _LISTED} more"] * (len(self.files) > _LISTED)
         lines += [f"An earlier run had finished {len(self.kept)} of them."] * bool(self.kept)
+        lines += [f"{note}: {some_of(cases)}." for note, cases in self.notes.items()]
         odd = sum(any(mask.findings for mask in own.masks) for own in self.review)
         lines.append(
             f"Scans with a missing, misplaced or oddly sized mask: {odd} of {len(self.review)}. "
@@ -130,6 +135,7 @@ class _Job:
     def __post_init__(self) -> None:
         self.predictor = Predictor(self.choice, self.device)
         self.dataset = self.choice.models[0].folder.parent.name
+        self.notes: dict[str, list[str]] = {}
 
     def run(self, cases: dict[str, tuple[Image, ...]], faults: Sequence[str]) -> Predictions:
         name, scheme = f"{self.dataset}, {self.choice}", self.predictor.scheme
@@ -144,7 +150,9 @@ class _Job:
                 self.folder.fail(case)
         review = self.folder.review(name, scheme, self.intake.is_2d)
         originals = {case: _files(images[0])[0] for case, images in cases.items()}
-        return Predictions(self.folder.folder, name, files, originals, tuple(kept), tuple(failures), tuple(review))
+        return Predictions(
+            self.folder.folder, name, files, originals, tuple(kept), tuple(failures), self.notes, tuple(review)
+        )
 
     def _finish(self, case: str, images: tuple[Image, ...]) -> tuple[list[Path], bool]:
         """The scan's files, and whether it had to be predicted."""
@@ -152,6 +160,8 @@ class _Job:
         original = Original.of(images[0], header, self.intake.layout)
         formats = self.formats or [_suitable_format(original, header)]
         original.check(formats)
+        for note in header.notes:
+            self.notes.setdefault(note, []).append(case)
         with blaming(images[0]):
             digest = _scan_digest(images)
         there = set() if self.overwrite else self.folder.written(case, digest)

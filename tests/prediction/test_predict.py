@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import nibabel
@@ -16,6 +17,7 @@ from PIL import Image
 
 from nnunet_ramp import RampError, export, predict, prepare, restore
 from nnunet_ramp.imaging.formats.readers import open_segments, read_header
+from nnunet_ramp.imaging.formats.slicer import write_segments
 from nnunet_ramp.imaging.mask_placement import place
 from nnunet_ramp.prediction.predictor import Predictor
 from tests.support import dicoms, stock
@@ -93,7 +95,9 @@ def test_a_raw_export_gets_contours_and_only_they_name_the_patient(model):
 def test_every_format_holds_the_mask_on_the_original_slices(model, heights, shift):
     dicoms.write_series("scan", dicoms.moved(dicoms.series(ct()), heights, shift), "")
     formats = ["nifti", "slicer", "rtstruct", "seg"]
-    (files,) = predict(501, "scan", "out", formats=formats).files.values()
+    result = predict(501, "scan", "out", formats=formats)
+    (files,) = result.files.values()
+    assert ("tilted gantry" in str(result)) == any(shift)
     prepare(501, "scan", "scans")
     os.mkdir("raw")
     stock.predict(model.folder, [0], "scans", "raw")
@@ -227,3 +231,43 @@ def test_an_export_predicts_from_its_zip_or_installed_with_no_dataset(model):
     Path("model.zip").write_bytes(Path("model.zip").read_bytes()[:-99])
     with pytest.raises(RampError, match="Cannot unpack"):
         predict("model.zip", "new", "more")
+
+
+def test_an_export_and_a_prepared_folder_of_version_0_2_1(model):
+    """They had no predict.json and no profile, and recorded only each scan's path and grid."""
+    exported = export(501, "new.zip")
+    with zipfile.ZipFile("new.zip") as new, zipfile.ZipFile("old.zip", "w") as old:
+        for name in new.namelist():
+            if name.endswith("inference_instructions.txt"):
+                old.writestr(name, exported.stock_commands[0])
+            elif name.endswith("dataset.json"):
+                old.writestr(
+                    name, json.dumps({k: v for k, v in json.loads(new.read(name)).items() if k != "ramp_profile"})
+                )
+            elif not name.endswith((".py", "predict.json")):
+                old.writestr(name, new.read(name))
+    save("new/x.nrrd", sitk.DICOMOrient(volume(ct()), "RAS"))
+    prepare(501, "new", "scans")
+    save("new/offset.nrrd", ct() + 1024)
+    assert "offset by 1024" in predict("old.zip", "new", "out").failures[0]
+
+    record = json.loads(Path("scans/originals.json").read_text())
+    case = {key: record["cases"]["x"][key] for key in ("path", "shape", "affine", "located")}
+    Path("scans/originals.json").write_text(json.dumps({"ending": ".nii.gz", "channels": 1, "cases": {"x": case}}))
+    os.mkdir("raw")
+    stock.predict(model.folder, [0], "scans", "raw")
+    assert "prepare` again" in ramp("restore", "scans", "raw", "-o", "restored", "--format", "slicer", status=2)
+    ramp("restore", "scans", "raw", "-o", "restored")
+    for folder in ("out", "restored"):
+        same(array(f"{folder}/x.nii.gz"), HEART[:, ::-1, ::-1])
+
+
+def test_regions_are_written_for_slicer_in_layers():
+    labels = (HEART + (HEART & np.roll(HEART, 2, 2))).astype(np.uint8)
+    labels[6] = 3
+    structures = {"heart": (1, 2), "Höhle": (2,), "lung": (3,), "absent": (4,)}
+    write_segments(Path("x.seg.nrrd"), labels, read_header(save("x.nrrd", ct())).grid, structures)
+    segments = open_segments(Path("x.seg.nrrd"))
+    assert segments.names == list(structures)
+    for index, values in enumerate(structures.values()):
+        same(segments.draw(index, None).voxels, np.isin(labels, values))
