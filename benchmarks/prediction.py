@@ -101,7 +101,7 @@ def both_commands(folder: Path, work: Path) -> None:
         print(f"{command}: {total:.1f} CPU s ({listing}), {peak:.2f} GB", flush=True)
 
 
-def compare(model: Path, data: Path, count: int, work: Path) -> None:
+def compare(model: Path, data: Path, count: int, slices: int, work: Path) -> None:
     """Test cases of the neck, with air around them and resampled to a planning CT's pixels of about 1 mm."""
     import numpy as np
     import SimpleITK as sitk
@@ -114,8 +114,8 @@ def compare(model: Path, data: Path, count: int, work: Path) -> None:
             sitk.ReadImage(data / "neck" / part / f"{cases[number % len(cases)]}.nii.gz")
             for part in ("images", "labels")
         )
-        grid = sitk.Image([CLINICAL_PLANE, CLINICAL_PLANE, image.GetSize()[2]], sitk.sitkInt16)
-        grid.SetSpacing([0.98, 0.98, image.GetSpacing()[2]])
+        grid = sitk.Image([CLINICAL_PLANE, CLINICAL_PLANE, slices], sitk.sitkInt16)
+        grid.SetSpacing([0.98, 0.98, image.GetSpacing()[2] * image.GetSize()[2] / slices])
         grid.SetDirection(image.GetDirection())
         middles = [
             own.TransformContinuousIndexToPhysicalPoint([(n - 1) / 2 for n in own.GetSize()]) for own in (image, grid)
@@ -123,7 +123,7 @@ def compare(model: Path, data: Path, count: int, work: Path) -> None:
         grid.SetOrigin(np.subtract(*middles).tolist())
         sitk.WriteImage(sitk.Resample(image, grid, defaultPixelValue=-1000), work / f"scans/{number}_0000.nii.gz")
         truths[number] = sitk.GetArrayFromImage(sitk.Resample(labels, grid, interpolator=sitk.sitkNearestNeighbor))
-    print(f"{count} CTs of {' x '.join(map(str, grid.GetSize()))} voxels or so")
+    print(f"{count} CTs of {' x '.join(map(str, grid.GetSize()))} voxels")
     both_commands(model, work)
     dice: dict[str, list[float]] = {command: [] for command in PARTS}
     differing = 0
@@ -144,10 +144,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Whole commands, each on one core of the CPU.")
     parser.add_argument("model", type=Path, help="the folder of a model of the neck, from the accuracy benchmark")
     parser.add_argument("--scans", type=int, default=1, help="how many")
+    parser.add_argument("--slices", type=int, default=200, help="of each scan")
     parser.add_argument("--data", type=Path, default=os.environ.get("NNUNET_RAMP_DATA"), help="or NNUNET_RAMP_DATA")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
-        compare(options.model.resolve(), options.data, options.scans, Path(work))
+        compare(options.model.resolve(), options.data, options.scans, options.slices, Path(work))
 
 
 if __name__ == "__main__":

@@ -65,4 +65,6 @@ class Selection:
             )
         lines.append(f"Dice after postprocessing: {estimate_text(self.postprocessed.dice, 4)}")
         lines.append("These cases made the choice, so expect somewhat less on new ones.")
-        return "\n".join([*lines, *self.notes, "", "Predict with:", *(f"  {each}" for each in self.commands)])
+        ours = f"  nnunet-ramp predict {self.folder.parent.name} INPUT -o OUTPUT_FOLDER"
+        stock = ["Or, after `nnunet-ramp prepare`, with:", *(f"  {each}" for each in self.commands)]
+        return "\n".join([*lines, *self.notes, "", "Predict with:", ours, *stock])
