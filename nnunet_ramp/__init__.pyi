@@ -15,6 +15,8 @@ from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.scores import Evaluation as Evaluation
 from .labelling.complete import complete as complete
 from .labelling.completed_dataset import CompletedDataset as CompletedDataset
+from .labelling.suggest import Suggestions as Suggestions
+from .labelling.suggest import suggest as suggest
 from .prediction.export import Export as Export
 from .prediction.export import export as export
 from .prediction.predict import Predictions as Predictions

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from nnunet_ramp import __version__
-from nnunet_ramp.cli import data, models, predicting, reports, training
+from nnunet_ramp.cli import data, labelling, models, predicting, reports, training
 from nnunet_ramp.errors import RampError
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (data, training, predicting, models, reports):
+for group in (data, training, predicting, models, labelling, reports):
     app.add_typer(group.commands)
 
 

@@ -13,6 +13,8 @@ from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.atomic import write_text
 from nnunet_ramp.conversion.case.writer import Outcome, Store
 from nnunet_ramp.conversion.checks import check_coverage, check_outcomes
+from nnunet_ramp.conversion.drafts.folder import drafts_folder
+from nnunet_ramp.conversion.drafts.origins import Origins
 from nnunet_ramp.conversion.odd_scans import check_scans
 from nnunet_ramp.conversion.patients import group_numbers, splits_keeping
 from nnunet_ramp.conversion.sources.dicom_source import write_key
@@ -141,6 +143,7 @@ def _convert(
         profiles = [outcome.profile for outcome in outcomes if outcome.profile]
         Description(_dataset_json(config, scheme, layout), table, splits, intensities, profiles).write(staging)
         write_key(staging, cases, config)
+        Origins.of(cases, drafts_folder(config, folder)).write(staging)
         write_text(staging / SUMMARY_FILE, summary + "\n")
     return Conversion(dataset, table, splits, summary)
 

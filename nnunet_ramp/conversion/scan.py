@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_ramp.atomic import write_text
-from nnunet_ramp.conversion.draft import draft_sources, printable, quoted
 from nnunet_ramp.conversion.sources.dicom_source import dated, describe_outline_set
 from nnunet_ramp.conversion.sources.roi_names import NameGroup, group_names
+from nnunet_ramp.conversion.sources_text import draft_sources, printable, quoted
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.imaging.dicom.index import DicomIndex, Series, index_folder
 from nnunet_ramp.imaging.dicom.series_choice import describe, pair_outline_sets

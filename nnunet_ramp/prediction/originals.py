@@ -12,6 +12,7 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.atomic import replacing
 from nnunet_ramp.errors import RampError, blaming, suggestion
+from nnunet_ramp.imaging.dicom.outline_files import LABEL
 from nnunet_ramp.imaging.dicom.rtstruct import write_rtstruct
 from nnunet_ramp.imaging.dicom.seg import write_seg
 from nnunet_ramp.imaging.dicom.series import open_series
@@ -89,6 +90,11 @@ class Original:
     def plain_format(self) -> Format:
         return "nifti" if self.grid.located else "png"
 
+    def suitable_format(self, header: Header) -> Format:
+        if self.slices is None:
+            return self.plain_format
+        return "rtstruct" if header.grid.located and header.frame else "seg"
+
     def check(self, formats: Sequence[Format]) -> None:
         """Stop if the scan's mask cannot be written in one of these."""
         if "png" in formats and not self.grid.is_2d:
@@ -99,7 +105,9 @@ class Original:
             if name == "rtstruct" and not self.grid.located:
                 raise RampError(f"{self.image} has no place in space, which RTSTRUCT needs. Choose --format seg.")
 
-    def write(self, stem: Path, labels: NDArray[Any], name: Format, scheme: LabelScheme, model: str) -> Path:
+    def write(
+        self, stem: Path, labels: NDArray[Any], name: Format, scheme: LabelScheme, model: str, label: str = LABEL
+    ) -> Path:
         """Write a label map of `grid`, whole or not at all, on the scan's own slices and in its own axis order."""
         path = stem.with_name(stem.name + ENDINGS[name])
         if name in ("rtstruct", "seg"):
@@ -107,7 +115,8 @@ class Original:
                 scan = open_series(self.image.path, self.image.members, self.image.frames)
                 if not scan.header.grid.same_as(self.grid):
                     raise RampError("has changed since it was read. Prepare and predict it again.")
-            (write_rtstruct if name == "rtstruct" else write_seg)(path, labels, scheme.values, scan, model=model)
+            writer = write_rtstruct if name == "rtstruct" else write_seg
+            writer(path, labels, scheme.values, scan, model=model, label=label)
             return path
         labels, grid = (labels, self.grid) if name == "png" else self._as_acquired(labels)
         with replacing(path) as scratch:

@@ -158,7 +158,7 @@ class _Job:
         """The scan's files, and whether it had to be predicted."""
         header = self.intake.header(images)
         original = Original.of(images[0], header, self.intake.layout)
-        formats = self.formats or [_suitable_format(original, header)]
+        formats = self.formats or [original.suitable_format(header)]
         original.check(formats)
         for note in header.notes:
             self.notes.setdefault(note, []).append(case)
@@ -196,12 +196,6 @@ class _Job:
         for name in formats:
             original.write(self.folder.folder / case, labels, name, scheme, self.dataset)
         self.folder.finish(digest, review, scan_views(channels, intake.channels, labels, header, scheme, review.shown))
-
-
-def _suitable_format(original: Original, header: Header) -> Format:
-    if original.slices is None:
-        return original.plain_format
-    return "rtstruct" if header.grid.located and header.frame else "seg"
 
 
 def _files(image: Image) -> Sequence[Path]:

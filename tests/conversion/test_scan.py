@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import nnunet_ramp
 from nnunet_ramp.cli import app
-from nnunet_ramp.conversion.draft import quoted
+from nnunet_ramp.conversion.sources_text import quoted
 from tests.support.dicoms import series, write, write_patient
 from tests.support.scan_files import HEART, LUNG, labels, noise, same
 

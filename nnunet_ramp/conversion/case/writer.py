@@ -13,6 +13,7 @@ from nnunet_ramp.annotation.table import CaseRecord, SliceRange
 from nnunet_ramp.conversion.case.annotation_status import Outline, weigh
 from nnunet_ramp.conversion.case.outlines import CaseOutlines, MaskEdge
 from nnunet_ramp.conversion.case.painting import Canvas
+from nnunet_ramp.conversion.drafts.returned import CaseDrafts
 from nnunet_ramp.conversion.sources.schema import Sources
 from nnunet_ramp.conversion.sources.source_case import SourceCase
 from nnunet_ramp.errors import Faults, blaming
@@ -74,8 +75,10 @@ class Store:
         size, shape, axes = self.layout.reading.size, header.grid.shape, self.layout.axes(header.grid)
         # The masks are painted as the image's file lies, and turned at the end.
         canvas = Canvas(shape if size is None else [(1, *size)[axis] for axis in axes.inverse().order], self.config)
-        empty = {name: outline.empty for name, outline in case.outlines.items()}
+        empty = {name: self.config.sources[case.source].meaning_of_empty(name) for name in self.scheme.structures}
+        empty |= {name: outline.empty for name, outline in case.outlines.items()}
         files = CaseOutlines(case, header)
+        drafts = CaseDrafts(case, header, self.config, files.notes)
         if files.label_map is not None:
             outcome.values, outcome.indices = files.label_map.keys, files.label_map.indices
 
@@ -85,7 +88,7 @@ class Store:
         outlines, kept = {}, []
         for name in self.scheme.structures:
             with outcome.faults.gathering():
-                if (drawn := files.draw(name)) is None:
+                if (drawn := drafts.by_a_person(name, files.draw(name))) is None:
                     continue
                 patch, whole = drawn
                 outlines[name] = Outline(patch.box if patch else None, whole)
@@ -96,7 +99,7 @@ class Store:
                     continue
                 if meaning in _FATES:
                     files.notes.add(f"Outlines of {name} that lack a part, {_FATES[meaning]}")
-                with blaming(next(filter(None, (*case.outlines[name].masks, *case.labels)))):
+                with blaming(case.file_of(name)):
                     if name in kept:
                         canvas.paint(name, scaled(patch))
                     elif around := [outer for outer in kept if name in self.config.inside(outer)]:
@@ -105,9 +108,10 @@ class Store:
             with blaming(next(iter(case.labels))):
                 patch = scaled(patch)
             canvas.labels[patch.box][patch.voxels] = self.scheme.ignore
-        outcome.notes |= files.notes
         outcome.overlaps, outcome.edges = canvas.overlaps, files.edges
         known, outcome.ambiguous = weigh(case.name, self.scheme, outlines, case.weak, empty, outcome.faults)
+        known["annotated"] = drafts.fill(canvas.labels, known["annotated"], self.scheme, scaled)
+        outcome.notes |= files.notes
         spacing = (pixel_spacing(header.grid) or case.spacing) if header.grid.is_2d else None
         if spacing and case.spacing and not np.allclose(spacing, case.spacing, rtol=1e-3):
             outcome.notes.add("Images that give their own spacing, used in place of `spacing`")
@@ -118,7 +122,7 @@ class Store:
             outcome.notes.add("2D images whose header runs another way than the dataset's, turned to agree")
         outcome.record = CaseRecord(
             source=f"{case.source}_{case.subsource}" if case.subsource else case.source,
-            model_labelled=tuple(name for name in case.model_labelled if name in known["annotated"]),
+            model_labelled=tuple(name for name in known["annotated"] if name in drafts.model_labelled),
             spacing=spacing,
             **known,
         )

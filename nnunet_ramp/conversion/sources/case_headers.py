@@ -47,7 +47,7 @@ def read_case_headers(config: Sources, case: SourceCase) -> list[CaseHeaders]:
             header = scan_header(images)
             if segments and len(images) > 1 and not source.dicom:
                 own = replace(own, labels={file: _channel_referred_to(file, header) for file in own.labels})
-            rois = find_rois(own, segments, header) if segments else {}
+            rois = find_rois(own, segments, header, config.channels) if segments else {}
         read.append(CaseHeaders(own, own_faults, header, names, rois))
     return read
 

@@ -2,20 +2,26 @@
 
 import os
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
+from nnunet_ramp.conversion.drafts.records import DraftRecords
 from nnunet_ramp.conversion.sources.named_outlines import check_names
 from nnunet_ramp.conversion.sources.roi_names import likely_structure
 from nnunet_ramp.conversion.sources.schema import Source, Sources
 from nnunet_ramp.conversion.sources.source_case import OutlineSource, SourceCase
-from nnunet_ramp.errors import Faults, RampError, some_of
+from nnunet_ramp.errors import Faults, RampError, blaming, some_of
+from nnunet_ramp.imaging.channels import scan_header
 from nnunet_ramp.imaging.dicom.entries import OutlineSet
 from nnunet_ramp.imaging.dicom.index import DicomIndex
 from nnunet_ramp.imaging.dicom.series_choice import DicomScan, choose_scans, describe, pair_outline_sets
+from nnunet_ramp.imaging.formats.readers import open_segments
 from nnunet_ramp.imaging.image_files import Image, ImageFiles
+from nnunet_ramp.imaging.mask_placement import place
 from nnunet_ramp.imaging.mask_values import Key
 from nnunet_ramp.imaging.names import file_name, fits
 from nnunet_ramp.tables import write_csv
@@ -25,12 +31,19 @@ _ASKED_AT_ONCE = 20
 _MANY_SCANS = 5
 
 
-def dicom_cases(name: str, index: DicomIndex, config: Sources, faults: Faults, notes: list[str]) -> list[SourceCase]:
+def dicom_cases(
+    name: str, index: DicomIndex, config: Sources, records: DraftRecords, faults: Faults, notes: list[str]
+) -> list[SourceCase]:
     source = config.sources[name]
     keys = dict(source.map) or {own: (own,) for own in config.structures}
     ids = {own.id for own in index.series} | {own.id for own in index.outline_sets}
     if unknown := sorted(set(source.use + source.skip) - ids):
         notes.append(f"Ids in `use` or `skip` of {name} that its folder does not hold: {some_of(unknown)}")
+    drafts = [own for own in index.outline_sets if own.is_draft and own.id not in source.skip]
+    drafted = pair_outline_sets(replace(index, outline_sets=drafts), source.pair_by_frame)
+    index = replace(index, outline_sets=[own for own in index.outline_sets if not (own.is_draft and own.is_prediction)])
+    if lost := [own.id for own in drafts if not drafted[own]]:
+        notes.append(f"Drafts in {name} whose series is not in the folder, left out: {some_of(lost)}")
     if source.map or index.outline_sets:
         names = {roi for own in index.outline_sets for roi in own.names}
         check_names(name, source, {str(key) for own in keys.values() for key in own}, names, faults, notes)
@@ -67,14 +80,19 @@ def dicom_cases(name: str, index: DicomIndex, config: Sources, faults: Faults, n
             )
             continue
         with questions.gathering():
-            sets = _settle(scan, source, keys, users)
+            sets = _settle(scan, source, keys, users, partial(_without_drafts, scan, config, records))
             outlines = {own: OutlineSource(keys=keys[own], empty=source.meaning_of_empty(own)) for own in keys if sets}
             labels: dict[Image, int] = {
                 ImageFiles(own.path, label=f"outline set {own.id}"): scan.outline_sets[own] for own in sets
             }
             given = patient if patient and scans_of[patient] == 1 else scan.name
             person = _person(scan, source, index.folder)
-            cases.append(SourceCase(case, name, given, scan.images, labels, outlines, {}, person, source.spacing))
+            returned = tuple(own.path for own in drafts if scan.series[0] in drafted[own])
+            cases.append(
+                SourceCase(
+                    case, name, given, scan.images, labels, outlines, {}, person, source.spacing, drafts=returned
+                )
+            )
     if len(cases) > _MANY_SCANS and len({case.patient for case in cases}) == 1 and cases[0].patient:
         notes.append(
             f"All {len(cases)} cases of {name} are one patient's, and stay in one fold. If an anonymiser gave every "
@@ -90,7 +108,7 @@ def dicom_cases(name: str, index: DicomIndex, config: Sources, faults: Faults, n
     _report_left_out(name, index, offered, useful, users, source, notes)
     if useful and not users and not faults:
         faults.append(f"No outline set of source {name} belongs to a series that fits its channels. {notes[-1]}.")
-    if offered and (bare := [case.name for case in cases if not case.labels]):
+    if offered and (bare := [case.name for case in cases if not case.labels and not case.drafts]):
         notes.append(f"Scans of {name} with no outline of any structure, used as unlabelled: {some_of(bare, 20)}")
     return cases
 
@@ -154,23 +172,49 @@ def _outlined(own: OutlineSet, keys: Mapping[str, tuple[Key, ...]], empty_too: b
     }
 
 
+def _without_drafts(scan: DicomScan, config: Sources, records: DraftRecords) -> dict[OutlineSet, OutlineSet]:
+    """Each set, with its untouched drafts counted as empty, so that they are no rival to what a person drew."""
+    sets = {own: own for own in scan.outline_sets}
+    if not any(folder.is_dir() for folder in records.folders):
+        return sets
+    header = scan_header(scan.images)
+    if (written := records.for_scan(scan.images, config.channels, header.grid)).drafts:
+        for own, channel in scan.outline_sets.items():
+            with blaming(own.path):
+                segments = open_segments(own.path)
+            assert segments is not None
+            for index, roi in enumerate(segments.names):
+                # An ROI that cannot be drawn is no draft, and is a fault only if a structure takes it.
+                with suppress(RampError), blaming(own.path):
+                    mask = segments.draw(index, header.of_channels[channel])
+                    if written.matching(mask and place(mask, header.grid, set())):
+                        sets[own] = sets[own]._replace(empty=sets[own].empty | {roi})
+    return sets
+
+
 def _settle(
-    scan: DicomScan, source: Source, keys: Mapping[str, tuple[Key, ...]], users: Counter[OutlineSet]
+    scan: DicomScan,
+    source: Source,
+    keys: Mapping[str, tuple[Key, ...]],
+    users: Counter[OutlineSet],
+    without_drafts: Callable[[], Mapping[OutlineSet, OutlineSet]],
 ) -> list[OutlineSet]:
     """Sets that outline different things are all taken. Between rivals, only the sources file chooses."""
-    sets = [own for own in scan.outline_sets if own.id in source.use] or list(scan.outline_sets)
+    sets = [own for own in scan.outline_sets if own.id in source.use and not own.is_draft] or list(scan.outline_sets)
     if shared := [own for own in sets if users[own] > 1 and not own.refers_to]:
         raise RampError(
             f"{describe_outline_set(shared[0])} refers to no series, and may lie on several, such as:\n"
             f"  {describe(scan.series[0])}"
         )
+    if outline_rivals(sets, keys):
+        sets = list(map(without_drafts().__getitem__, sets))
     if source.outlines.newest:
         older = [old for old in sets for new in sets if "" < old.date < new.date and outline_rivals([old, new], keys)]
         sets = [own for own in sets if own not in older]
     if rivals := outline_rivals(sets, keys):
         listing = "".join(f"\n  {describe_outline_set(own)}, in {own.path}" for own in rivals)
         raise RampError(f"{len(rivals)} outline sets of series {scan.name} outline the same structure:{listing}")
-    return sets
+    return [own for own in scan.outline_sets if any(own.path == kept.path for kept in sets)]
 
 
 def _ask(name: str, questions: Sequence[str], rule: str, faults: Faults) -> None:

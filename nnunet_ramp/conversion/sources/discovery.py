@@ -7,6 +7,8 @@ from math import prod
 from pathlib import Path
 
 from nnunet_ramp.annotation.table import reading_in
+from nnunet_ramp.conversion.drafts.folder import drafts_folder, with_returned
+from nnunet_ramp.conversion.drafts.records import DraftRecords
 from nnunet_ramp.conversion.sources.case_headers import CaseHeaders, read_case_headers
 from nnunet_ramp.conversion.sources.dicom_source import dicom_cases
 from nnunet_ramp.conversion.sources.file_source import find_cases
@@ -81,18 +83,19 @@ def _list_cases(
 ) -> tuple[list[SourceCase], set[tuple[int, int] | None]]:
     """The cases, and the sizes that the images of nnU-Net sources were once scaled to."""
     finder, cases, sizes = Finder(folder), [], set()
+    records = DraftRecords.of(drafts := drafts_folder(config, folder))
     for name, source in config.sources.items():
         with faults.gathering():
             if source.dicom is not None:
                 index = index_folder(folder / os.path.expanduser(source.dicom), workers)
-                cases += dicom_cases(name, index, config, faults, notes)
+                cases += dicom_cases(name, index, config, records, faults, notes)
             elif source.nnunet is not None:
                 raw = OpenDataset.find_raw(source.nnunet, beside=folder)
                 cases += existing_cases(name, raw, config, faults, notes)
                 sizes.add(reading_in(raw.dataset_json).size)
             else:
                 cases += find_cases(name, config, finder, faults, notes)
-    return cases, sizes
+    return [replace(case, records=records) for case in with_returned(cases, drafts, notes)], sizes
 
 
 def _with_segments(config: Sources, read: list[CaseHeaders], faults: Faults, notes: list[str]) -> list[SourceCase]:

@@ -7,6 +7,7 @@ and so do the voxels of a case that has both: aliases lie on each other, and par
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import combinations, permutations
 
 from nnunet_ramp.annotation.sides import may_be_the_same, side_of
@@ -47,9 +48,11 @@ class Roi:
         return likely_structure(self.name).key
 
 
-def find_rois(case: SourceCase, files: Mapping[Image, Segments], header: Header) -> dict[str, list[Roi]]:
+def find_rois(
+    case: SourceCase, files: Mapping[Image, Segments], header: Header, channels: Sequence[str]
+) -> dict[str, list[Roi]]:
     """The ROIs of each structure. Only where it has several are they drawn, to compare them."""
-    found = {}
+    found, drafts = {}, cache(lambda: case.records.for_scan(case.images, channels, header.grid))
     for structure, outline in case.outlines.items():
         rois: dict[tuple[Image, int], Roi] = {}
         for rank, key in enumerate(map(str, outline.keys)):
@@ -62,6 +65,11 @@ def find_rois(case: SourceCase, files: Mapping[Image, Segments], header: Header)
                         rois.setdefault((file, index), Roi(file, index, name, rank, name != key and has_wildcard(key)))
         if len(rois) > 1:
             patches = {(file, at): place_segment(case, file, files[file], at, header, set()) for file, at in rois}
+            # An untouched draft is neither a part nor a version of what a person drew.
+            patches = {
+                place: patch for place, patch in patches.items() if structure not in drafts().matching(patch)
+            } or dict([patches.popitem()])
+            rois = {place: rois[place] for place in patches}
             drawn = {place: patch for place, patch in patches.items() if patch}
             for place, patch in patches.items():
                 inside = {other: share_inside(patch, drawn[other]) for other in drawn if patch and other != place}

@@ -137,6 +137,8 @@ class Sources(_Strict):
     carve: Names = ()
     """Structures that may lie mostly on another without being part of it, and are cut out of it."""
     presence: PathText | None = None
+    drafts: PathText = "drafts"
+    """The folder that `suggest` writes drafts to, and that they come back from."""
     size: tuple[Side, Side] | None = None
     sources: Annotated[dict[str, Source], Field(min_length=1)]
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from nnunet_ramp.annotation.table import SliceRange
+from nnunet_ramp.conversion.drafts.records import DraftRecords
 from nnunet_ramp.imaging.image_files import Image
 from nnunet_ramp.imaging.mask_values import Key
 
@@ -47,6 +49,9 @@ class SourceCase:
     """The value of nnU-Net's ignore label in its label map."""
     subsource: str | None = None
     """Its source within an nnU-Net dataset that has several."""
+    drafts: tuple[Path, ...] = ()
+    """The files that came back from `suggest`, corrected or not."""
+    records: DraftRecords = field(default_factory=DraftRecords, repr=False, compare=False)
 
     @property
     def keys(self) -> set[Key]:
@@ -55,3 +60,8 @@ class SourceCase:
     @property
     def masks(self) -> list[Image]:
         return [mask for outline in self.outlines.values() for mask in outline.masks if mask]
+
+    def file_of(self, structure: str) -> Image:
+        """A file that holds the structure, to name in a message."""
+        outline = self.outlines.get(structure)
+        return next(filter(None, (*outline.masks, *self.labels, *self.drafts) if outline else self.drafts))

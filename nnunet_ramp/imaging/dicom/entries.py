@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nnunet_ramp.errors import RampError, blaming
 from nnunet_ramp.imaging.dicom.headers import frame_value, is_dicom, is_scan, open_file, unvalidated
-from nnunet_ramp.imaging.dicom.outline_files import LABEL, MAKER
+from nnunet_ramp.imaging.dicom.outline_files import DRAFT_LABEL, LABEL, MAKER
 from nnunet_ramp.imaging.dicom.rtstruct import StructureSet
 
 NOT_DICOM = "not DICOM"
@@ -56,6 +56,8 @@ class OutlineSet(NamedTuple):
     approved: bool
     is_prediction: bool
     """Whether one of our models drew it, and nobody has approved it."""
+    is_draft: bool
+    """Whether `suggest` wrote it, for a person to correct."""
     names: tuple[str, ...]
     empty: frozenset[str]
     """The names under which no area is outlined."""
@@ -169,6 +171,7 @@ def _outline_set(path: Path, content: Any, patient: str, modality: str) -> Outli
     when = "StructureSet" if modality == "RTSTRUCT" else "Content"
     label = _text(content, "StructureSetLabel") or _text(content, "SeriesDescription")
     approved = _text(content, "ApprovalStatus") == "APPROVED"
+    is_draft = DRAFT_LABEL in (label, _text(content, "ContentLabel"))
     return OutlineSet(
         id=_digest(path),
         path=path,
@@ -178,7 +181,8 @@ def _outline_set(path: Path, content: Any, patient: str, modality: str) -> Outli
         date=_text(content, f"{when}Date") and _text(content, f"{when}Date") + _text(content, f"{when}Time"),
         approved=approved,
         # A planning system that passes the file on puts in its own name, and keeps the label.
-        is_prediction=(_text(content, "Manufacturer") == MAKER or label == LABEL) and not approved,
+        is_prediction=(_text(content, "Manufacturer") == MAKER or label == LABEL or is_draft) and not approved,
+        is_draft=is_draft,
         names=tuple(names),
         empty=frozenset(names) - {name for name, has_area in zip(names, drawn, strict=True) if has_area},
         refers_to=frozenset(uids - {""}),

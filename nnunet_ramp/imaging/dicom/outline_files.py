@@ -23,6 +23,7 @@ from nnunet_ramp.imaging.grid import Header
 
 MAKER = "nnunet-ramp"
 LABEL = "AUTO_RESEARCH"
+DRAFT_LABEL = "AUTO_DRAFT"
 WARNING = "Automatic, unapproved, for research only"
 LONGEST_TEXT = 64
 

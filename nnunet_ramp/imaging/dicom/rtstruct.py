@@ -122,6 +122,7 @@ def write_rtstruct(
     scan: OpenedSeries,
     *,
     model: str = "",
+    label: str = outline_files.LABEL,
 ) -> None:
     """Write a label map on the grid of `scan` as a structure set on its original slices.
 
@@ -142,7 +143,7 @@ def write_rtstruct(
     )
     content.OperatorsName = None
     content.ApprovalStatus = "UNAPPROVED"
-    content.StructureSetLabel, content.StructureSetName = outline_files.LABEL, model
+    content.StructureSetLabel, content.StructureSetName = label, model
     content.StructureSetDescription = outline_files.WARNING
     content.StructureSetDate, content.StructureSetTime = content.SeriesDate, content.SeriesTime
     content.ReferencedFrameOfReferenceSequence = [

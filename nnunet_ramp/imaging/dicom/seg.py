@@ -174,6 +174,7 @@ def write_seg(
     scan: OpenedSeries,
     *,
     model: str = "",
+    label: str = outline_files.LABEL,
 ) -> None:
     """Write a label map on the grid of `scan` as a segmentation on its original slices.
 
@@ -185,7 +186,7 @@ def write_seg(
     content = outline_files.new_instance(scan, uid.SegmentationStorage, "SEG", [*structures, model])
     content.update(item(**_BITMAP))
     content.Rows, content.Columns = scan.slices.plane
-    content.ContentLabel, content.ContentDescription = outline_files.LABEL, outline_files.WARNING
+    content.ContentLabel, content.ContentDescription = label, outline_files.WARNING
     content.ContentDate, content.ContentTime, content.ContentCreatorName = content.SeriesDate, content.SeriesTime, None
     content.LossyImageCompression = scan.frames[0].content.get("LossyImageCompression") or "00"
     values = [value for segment in segments for value in segment.values]
