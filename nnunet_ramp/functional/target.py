@@ -5,20 +5,20 @@ background of a partly labelled case allows background and every structure that 
 takes the same memory for any number of structures.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import pad
+
+from nnunet_ramp.functional.voxel_runs import rows_of
 
 IGNORED = 0
 """The code of voxels that neither a loss nor a teacher looks at: padding, and nnU-Net's ignore label."""
 
 _BARRED = -1e9
-# Values per run of voxels: what fits a CPU's cache, and what keeps a GPU busy.
-_CPU_RUN, _GPU_RUN = 2**19, 2**25
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Target:
 
     def looked_up(self, table: Tensor) -> Tensor:
         """`(B, X, *space)`: each voxel's row of an `(N, X)` table."""
-        return embedding(self.codes[:, 0], table).movedim(-1, 1)
+        return rows_of(table, self.codes.flatten(1)).unflatten(2, self.codes.shape[2:])
 
     @property
     def counted(self) -> Tensor:
@@ -114,23 +114,6 @@ class Target:
         if self.blend is None:
             return of_codes
         return (of_codes * self.remainder).scatter_add(1, self.blend.classes.long(), self.blend.shares)
-
-
-def voxel_major(values: Tensor) -> Tensor:
-    """`(B, X, *space)` seen as `(B, voxels, X)`."""
-    return values.flatten(2).transpose(1, 2)
-
-
-def voxel_runs(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """The logits in float32 as `(B, some voxels, outputs)`, a run at a time, so that no temporary has their size."""
-    flat = voxel_major(logits)
-    samples, voxels, outputs = flat.shape
-    if torch.compiler.is_compiling():
-        yield slice(None), flat.float()  # Fused code has no temporaries.
-        return
-    length = max(1, (_CPU_RUN if logits.device.type == "cpu" else _GPU_RUN) // (samples * outputs))
-    for start in range(0, voxels, length):
-        yield slice(start, start + length), flat[:, start : start + length].float().contiguous()
 
 
 def structure_probabilities(logits: Tensor, regions: bool) -> Tensor:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
-from nnunet_ramp.functional.target import Target, voxel_runs
+from nnunet_ramp.functional.target import Target
+from nnunet_ramp.functional.voxel_runs import rows_of, softmax_of, voxel_runs
 
 
 def constrained(logits: Tensor, target: Target) -> Tensor:
@@ -62,8 +62,8 @@ def _best_allowed(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     best, choice = [], []
     for run, values in voxel_runs(logits):
         # Under independent sigmoids, the log-odds of a combination of regions is the sum of theirs.
-        per_class = values @ book.membership.T if book.regions else values
-        likeliest = embedding(codes[:, run], barrier).add_(per_class).softmax(2).max(2)
+        per_class = book.membership @ values if book.regions else values
+        likeliest = softmax_of(rows_of(barrier, codes[:, run]).add_(per_class)).max(1)
         best.append(likeliest.values)
         choice.append(likeliest.indices)
     return torch.cat(best, 1).view(target.codes.shape), torch.cat(choice, 1).view(target.codes.shape)

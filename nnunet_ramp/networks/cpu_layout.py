@@ -21,7 +21,7 @@ def laid_out_for_cpu(network: _Network) -> _Network:
     for module in network.modules():
         if isinstance(module, nn.InstanceNorm2d | nn.InstanceNorm3d) and not module.track_running_stats:
             module.forward = partial(_instance_norm, module, layout)  # type: ignore[method-assign]
-    return network.to(memory_format=layout)  # type: ignore[call-overload]
+    return network.to(memory_format=layout)
 
 
 def _instance_norm(module: Any, layout: torch.memory_format, batch: Tensor) -> Tensor:

@@ -53,8 +53,8 @@ class MuonWithAdamW(torch.optim.AdamW):
         momenta: list[Tensor] = [self.state[weights]["momentum"] for weights in kernels]
         torch._foreach_lerp_(momenta, gradients.unbind(), 1 - _MOMENTUM)
         nesterov = gradients.lerp_(torch.stack(momenta), _MOMENTUM).flatten(2)
-        updates = zeropower_via_newtonschulz(nesterov, *_NEWTON_SCHULZ, dtype=self._precision)
-        updates = updates.float().reshape(gradients.shape).unbind()
+        orthogonal = zeropower_via_newtonschulz(nesterov, *_NEWTON_SCHULZ, dtype=self._precision)
+        updates = orthogonal.float().reshape(gradients.shape).unbind()
         torch._foreach_mul_(kernels, 1 - rate * decay)
         torch._foreach_add_(kernels, updates, alpha=-rate * get_lr_scale(nesterov.shape))
 

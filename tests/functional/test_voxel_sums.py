@@ -6,8 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.functional import target as targets
-from nnunet_ramp.functional import teaching
+from nnunet_ramp.functional import teaching, voxel_runs
 from nnunet_ramp.functional.marginal import DeepMarginalLoss
 from nnunet_ramp.functional.voxel_sums import overlap_counts, voxel_sums
 from tests.support.targets import ABC, LIVER, random_target, target_of
@@ -30,12 +29,13 @@ def by_the_formula(logits, target):
 
 @given(
     st.integers(0, 10_000),
-    st.sampled_from([(5, 7), (2, 4, 3)]),
+    st.sampled_from([(11, 7), (5, 4, 7)]),
     st.sampled_from([(ABC, False), (ABC, True), (LabelScheme(ABC.values, 4), True), (LIVER, False)]),
     st.sampled_from([40, 2**19]),
     st.booleans(),
+    st.sampled_from([2, 24]),
 )
-def test_sums_and_gradient_equal_the_formula_in_runs_of_any_length(seed, space, kind, run, channels_last):
+def test_sums_and_gradient_equal_the_formula_in_runs_of_any_length(seed, space, kind, run, channels_last, many):
     torch.manual_seed(seed)
     scheme, blended = kind
     real = random_target(scheme, space, blended)
@@ -46,7 +46,8 @@ def test_sums_and_gradient_equal_the_formula_in_runs_of_any_length(seed, space, 
     expected = [torch.stack(parts) for parts in zip(*(by_the_formula(logits, one) for one in both), strict=True)]
     weights = [torch.randn_like(part) for part in expected]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(targets, "_CPU_RUN", run)
+        patch.setattr(voxel_runs, "_CPU_RUN", run)
+        patch.setattr(voxel_runs, "_MANY_OUTPUTS", many)
         found = voxel_sums(logits, both)
         gradients = [torch.autograd.grad(each, logits, weights) for each in (found, expected)]
     torch.testing.assert_close(list(found), expected, atol=1e-4, rtol=1e-4)
@@ -54,7 +55,7 @@ def test_sums_and_gradient_equal_the_formula_in_runs_of_any_length(seed, space, 
 
 
 def test_with_many_structures_only_the_gradient_is_as_large_as_the_logits(monkeypatch):
-    monkeypatch.setattr(targets, "_CPU_RUN", 2**14)
+    monkeypatch.setattr(voxel_runs, "_CPU_RUN", 2**14)
     scheme = LabelScheme({f"s{value}": (value,) for value in range(1, 118)})
     real = target_of(torch.randint(2, (2, 1, 64, 64)), [["s1"]] * 2, scheme)
     logits = torch.randn(2, 118, 64, 64, requires_grad=True)

@@ -79,7 +79,7 @@ def packed(samples: Sequence[Sample], scheme: LabelScheme, size: int, open_sampl
 
 
 def unpacked(batch: dict[str, Any], device: torch.device) -> Batch:
-    here = {key: sent(value, device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+    here: dict[str, Any] = batch | {key: sent(part, device) for key, part in batch.items() if isinstance(part, Tensor)}
     book = Codebook(here["allowed"], here["known"], here["membership"], here["regions"])
     blend = Blend(here["blend_classes"], here["shares"]) if "shares" in here else None
     return Batch(here["data"], Target(here["codes"], book, blend), here["size"], here["open"])
