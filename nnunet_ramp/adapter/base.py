@@ -13,11 +13,13 @@ from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from nnunet_ramp.adapter import checkpoints, progress_plots, training_log
+from nnunet_ramp.adapter.continuing import Start, find_start, take_over
 from nnunet_ramp.adapter.guards import guarding, without_traceback
 from nnunet_ramp.adapter.loaders import build_loaders, in_workers
 from nnunet_ramp.adapter.preflight import Run, check_previous_stage, plan_run
 from nnunet_ramp.adapter.validation import validate
 from nnunet_ramp.annotation.table import without_case_names
+from nnunet_ramp.atomic import write_text
 from nnunet_ramp.functional.marginal import DeepMarginalLoss
 from nnunet_ramp.functional.voxel_sums import overlap_counts
 from nnunet_ramp.ingredients.context import Hardware, over_ranks
@@ -25,6 +27,9 @@ from nnunet_ramp.networks.cpu_layout import cpu_has_bfloat16
 from nnunet_ramp.networks.prior import start_at_prior
 from nnunet_ramp.recipe.overrides import overridden
 from nnunet_ramp.recipe.settings import Recipe, Rescue
+from nnunet_ramp.storage.folders import version_in
+from nnunet_ramp.storage.model.succession import make_way
+from nnunet_ramp.storage.model.trained_model import NOT_HELD_OUT, Model
 from nnunet_ramp.training.data.batch import unpacked
 from nnunet_ramp.training.data.channel_scales import channel_scales
 from nnunet_ramp.training.kit import Kit
@@ -70,6 +75,8 @@ class RampTrainer(nnUNetTrainer):
             self._follow(plan_run(type(self).__name__, self.recipe, self.adapts, *managers, fold))
         self._progress = torch.zeros(())
         self._resumed = False
+        self._start: Start | None = None
+        self._inherited: list[str] = []
 
     @classmethod
     def recipe_with(cls, **settings: Any) -> Recipe:
@@ -120,6 +127,10 @@ class RampTrainer(nnUNetTrainer):
         steps, structures = self.num_epochs * self.num_iterations_per_epoch, len(self.run.scheme.structures)
         self.kit = Kit(recipe, self._bare_network(), build, structures, scales, steps, self._hardware())
         self.logger.local_logger.my_fantastic_logging |= {_LOG_PREFIX + name: [] for name in self.kit.measured}
+        self._first_probe = self._probe()
+
+    def _probe(self) -> list[float]:
+        return next(self._bare_network().parameters()).flatten()[:8].tolist()
 
     def _hardware(self) -> Hardware:
         precision = torch.float16 if self.device.type == "cuda" else None
@@ -176,20 +187,37 @@ class RampTrainer(nnUNetTrainer):
         return in_workers(training, workers, pin), in_workers(validation, workers and max(1, workers // 2), pin)
 
     def run_training(self) -> None:
-        with without_traceback(), guarding(Path(self.output_folder), first_rank=self.local_rank == 0):
-            super().run_training()
+        with without_traceback():
+            if not self._resumed:
+                # nnU-Net loads -pretrained_weights without telling the trainer.
+                self._start = find_start(self, pretrained=self.was_initialized and self._probe() != self._first_probe)
+            model, version = Model(Path(self.output_folder_base)), version_in(self.dataset_json)
+            if self.local_rank == 0 and (kept := make_way(model, version, Path(self.log_file))):
+                self.print_to_log_file(f"The model from before the dataset's update is now {kept.folder}")
+            with guarding(Path(self.output_folder), first_rank=self.local_rank == 0):
+                super().run_training()
 
     def on_train_start(self) -> None:
         if not self.was_initialized:
             self.initialize()
-        folder = Path(self.output_folder)
+        folder, start, self._start = Path(self.output_folder), self._start, None
+        if start and start.weights:  # The teacher copies the student in the first step.
+            take_over(self._bare_network(), start, self.run.scheme, self.run.recipe.prior)
+        self._inherited = start.lineage if start else self._inherited
         if self._resumed:
             self._best_ema = checkpoints.best_score(folder)
         elif self.local_rank == 0 and (earlier := checkpoints.set_aside_earlier_run(folder, Path(self.log_file))):
             self.print_to_log_file(f"This fold had been trained before. That run was moved to {earlier}")
         super().on_train_start()
         introduction = training_log.introduction(self.run, self.num_epochs, self.num_iterations_per_epoch)
-        self.print_to_log_file(introduction, add_timestamp=False)
+        self.print_to_log_file("\n".join([introduction, *(start.notes if start else ())]), add_timestamp=False)
+        if start and start.doubt and self.local_rank == 0:
+            write_text(folder / NOT_HELD_OUT, start.doubt)
+        self._log_doubt()
+
+    def _log_doubt(self) -> None:
+        for doubt in Model(Path(self.output_folder_base)).doubts([self.fold]):
+            self.print_to_log_file(f"Warning: {doubt}", add_timestamp=False)
 
     def train_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         last_of_epoch = (self.kit.steps_done + 1) % self.num_iterations_per_epoch == 0
@@ -269,7 +297,7 @@ class RampTrainer(nnUNetTrainer):
             "trainer_name": type(self).__name__,
             "inference_allowed_mirroring_axes": self.inference_allowed_mirroring_axes,
         }
-        checkpoints.write(stock, Path(filename), self.run, self.kit)
+        checkpoints.write(stock, Path(filename), self.run, self.kit, self._inherited)
 
     def load_checkpoint(self, filename_or_checkpoint: str) -> None:
         checkpoint = torch.load(filename_or_checkpoint, map_location="cpu", weights_only=False)
@@ -279,7 +307,7 @@ class RampTrainer(nnUNetTrainer):
                 self.initialize()
             checkpoints.restore(checkpoint, self.run, self.kit)
         super().load_checkpoint(str(filename_or_checkpoint))
-        self._resumed = True
+        self._resumed, self._inherited = True, checkpoints.lineage_of(checkpoint)[:-1]
 
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
         self.set_deep_supervision_enabled(False)
@@ -294,5 +322,6 @@ class RampTrainer(nnUNetTrainer):
             self.logger.log_summary(f"final_val/class_{label}_dice", scores["Dice"])
             self.print_to_log_file(f"{name}:", "not validated" if np.isnan(scores["Dice"]) else scores["Dice"])
         self.logger.log_summary("final_val/foreground_dice", summary["foreground_mean"]["Dice"])
+        self._log_doubt()
         self.print_to_log_file("Validation complete")
         self.print_to_log_file("Mean Validation Dice: ", summary["foreground_mean"]["Dice"])

@@ -15,17 +15,21 @@ from nnunet_ramp.atomic import replacing
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened, merged
 from nnunet_ramp.recipe.settings import Recipe
+from nnunet_ramp.storage.dataset.history import training_identity
 from nnunet_ramp.storage.folders import TRAINING_LOCK
 from nnunet_ramp.training.kit import Kit
 
 STATE_KEY = "ramp"
 FORMAT = 2
 EARLIER = "earlier"
+UNKNOWN = "unknown"
+"""In a lineage: weights that came from elsewhere."""
 
 
-def write(checkpoint: dict[str, Any], path: Path, run: Run, kit: Kit) -> None:
+def write(checkpoint: dict[str, Any], path: Path, run: Run, kit: Kit, inherited: list[str]) -> None:
     """Add our state, which holds only tensors and builtins, to nnU-Net's."""
     state = {"format": FORMAT, "recipe": run.recipe.model_dump(), "data": _data_identity(run), "kit": kit.state_dict()}
+    state["inherited"] = inherited
     # Through memory, since torch reports a full disk only as an unexpected position in its file.
     content = io.BytesIO()
     torch.save(checkpoint | {STATE_KEY: state}, content)
@@ -42,6 +46,12 @@ def continued(run: Run, checkpoint: dict[str, Any], configuration: Any) -> Run:
         return run
     note = "This run began under other defaults than today's, and keeps its own."
     return replace(run, recipe=recipe, notes=[note])
+
+
+def lineage_of(checkpoint: dict[str, Any]) -> list[str]:
+    """The `training_identity` of each run that the weights have been through, the checkpoint's own last."""
+    state = checkpoint.get(STATE_KEY)
+    return [*state.get("inherited", ()), state["data"]["training"]] if state else [UNKNOWN]
 
 
 def restore(checkpoint: dict[str, Any], run: Run, kit: Kit) -> None:
@@ -104,8 +114,7 @@ def _from_format_1(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def _data_identity(run: Run) -> dict[str, str]:
-    training = run.table.model_copy(update={"cases": {key: run.table.cases[key] for key in run.fold.training}})
-    return {"table": run.table.identity(), "training": training.identity()}
+    return {"table": run.table.identity(), "training": training_identity(run.table, run.fold.training)}
 
 
 def _shown(value: object) -> object:

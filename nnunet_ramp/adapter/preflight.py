@@ -8,13 +8,15 @@ from nnunet_ramp.adapter.folds import Fold, fold_of
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.recipe.adaptation import adapted
-from nnunet_ramp.recipe.overrides import BLOCK_KEY, overridden
+from nnunet_ramp.recipe.adaptation import LENGTH_NOTE, adapted
+from nnunet_ramp.recipe.length import continued_length
+from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened, overridden
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage.dataset import freshness
 from nnunet_ramp.storage.dataset.ct_window import check_ct_window
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import VALIDATION, Dataset
+from nnunet_ramp.storage.model.trained_model import Model
 from nnunet_ramp.training.data.preprocessed import Case, survey
 from nnunet_ramp.training.dataset_facts import facts_of
 
@@ -53,7 +55,22 @@ def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration
     facts = facts_of([cases[key] for key in fold.training], cases.values(), scheme, configuration)
     # Consistency has a use even when no label is missing, so it keeps its teacher.
     keep = {*block, *(["teacher"] if recipe.consistency else [])} if adapts else Recipe.model_fields
-    return Run(dataset, table, scheme, fold, cases, *adapted(recipe, facts, keep, trainer))
+    recipe, notes = adapted(recipe, facts, keep, trainer)
+    if recipe.continue_from:
+        recipe, notes = _as_continued(recipe, notes, dict(flattened(block)))
+    return Run(dataset, table, scheme, fold, cases, recipe, notes)
+
+
+def _as_continued(recipe: Recipe, notes: list[str], given: dict[str, Any]) -> tuple[Recipe, list[str]]:
+    """With the length and the schedule of a continued run, where the configuration does not set its own."""
+    if recipe.completion and "teacher.completion.start" not in given:
+        recipe = overridden(recipe, {"teacher": {"completion": {"start": 0}}})
+    if given.get("epochs", "auto") == "auto":
+        epochs = continued_length(int(recipe.epochs))
+        notes = [note for note in notes if not note.startswith(LENGTH_NOTE)]
+        notes.append(f"{LENGTH_NOTE}{epochs * recipe.steps_per_epoch:,} steps, a third of a fresh run's.")
+        recipe = overridden(recipe, {"epochs": epochs})
+    return recipe, notes
 
 
 def check_previous_stage(run: Run, folder: str | None, fold_number: int | str) -> None:
@@ -63,6 +80,8 @@ def check_previous_stage(run: Run, folder: str | None, fold_number: int | str) -
     model = Path(folder).parents[1]
     stage = model.name.rpartition("__")[2]
     predicted = {path.stem for path in Path(folder).glob("*")}
+    if Model.is_at(model) and Model(model).predates(run.dataset.dataset_json()):
+        raise RampError(f"{stage} was trained before the dataset was updated. Train all its folds again first.")
     if missing := [case for case in (*run.fold.training, *run.fold.validation) if case not in predicted]:
         raise RampError(
             f"{stage} has not predicted these cases yet: {some_of(missing)}. "

@@ -54,6 +54,9 @@ def scan(
 def convert(
     sources: Annotated[Path, typer.Argument(metavar="SOURCES", help="The sources file (TOML).")],
     dataset: NewId,
+    update: Annotated[
+        bool, typer.Option("--update", help="Add new cases and changed labels to this dataset, and keep its folds.")
+    ] = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     workers: Workers = None,
@@ -61,7 +64,7 @@ def convert(
     """Make an nnU-Net dataset from the files that a sources file names."""
     from nnunet_ramp.conversion.convert import convert
 
-    _report(convert(sources, dataset, overwrite=overwrite, dry_run=dry_run, workers=workers), dry_run)
+    _report(convert(sources, dataset, update=update, overwrite=overwrite, dry_run=dry_run, workers=workers), dry_run)
 
 
 @commands.command()
@@ -152,5 +155,5 @@ def _report(conversion: "Conversion", dry_run: bool) -> None:
     print(conversion.summary, end="\n\n")
     if dry_run:
         print("Nothing was written.")
-    else:
+    elif conversion.changes is None:
         print(f"Wrote {conversion.dataset.raw}. Next: nnUNetv2_plan_and_preprocess -d {conversion.dataset.id}")

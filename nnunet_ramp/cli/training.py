@@ -22,6 +22,10 @@ def train(
     trainer: Annotated[str, typer.Option("-tr", "--trainer", help="One of our trainers.")] = "nnUNetTrainerRAMP",
     plans: Annotated[str, typer.Option("-p", "--plans", help="The name of the plans.")] = "nnUNetPlans",
     restart: Annotated[bool, typer.Option("--restart", help="Move earlier runs aside, and train afresh.")] = False,
+    continue_from: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Start each fold from an earlier model: its configuration or its folder."),
+    ] = None,
 ) -> None:
     """Plan and preprocess where needed, train or resume, and write the report."""
     from nnunet_ramp.workflow.train import train
@@ -36,6 +40,7 @@ def train(
             trainer=trainer,
             plans=plans,
             restart=restart,
+            continue_from=continue_from,
         )
     )
 

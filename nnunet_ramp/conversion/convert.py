@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,29 @@ from nnunet_ramp.conversion.drafts.folder import drafts_folder
 from nnunet_ramp.conversion.drafts.origins import Origins
 from nnunet_ramp.conversion.odd_scans import check_scans
 from nnunet_ramp.conversion.patients import group_numbers, splits_keeping
-from nnunet_ramp.conversion.sources.dicom_source import write_key
+from nnunet_ramp.conversion.sources.dicom_source import KEY_FILE, write_key
 from nnunet_ramp.conversion.sources.discovery import Survey, survey_sources
 from nnunet_ramp.conversion.sources.schema import Sources, parse_sources, read_sources
-from nnunet_ramp.errors import some_of
+from nnunet_ramp.conversion.update.earlier import Changes, EarlierDataset
+from nnunet_ramp.conversion.update.ledger import write_ledger
+from nnunet_ramp.conversion.update.renewal import Renewed, renew
+from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.imaging.channels import BYTES_PER_VOXEL
 from nnunet_ramp.imaging.layout import Layout
 from nnunet_ramp.imaging.names import file_name
 from nnunet_ramp.parallel import map_cases
-from nnunet_ramp.storage.dataset.publish import Description, check_destination, dataset_digest, staged_dataset
+from nnunet_ramp.storage.dataset.history import History
+from nnunet_ramp.storage.dataset.publish import (
+    Description,
+    check_destination,
+    check_not_training,
+    dataset_digest,
+    staged_dataset,
+)
 from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, OpenDataset
 from nnunet_ramp.storage.dataset.splits import Splits
-from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.storage.dataset.versions import publish_update, staged_update
+from nnunet_ramp.storage.folders import PREPROCESSED, Dataset, root, version_in
 
 SUMMARY_FILE = "conversion.txt"
 _QUICK_VOXELS = 2e9
@@ -43,6 +55,8 @@ class Conversion:
     splits: Splits
     summary: str
     """The tables and remarks that the command prints."""
+    changes: Changes | None = None
+    """What an update did."""
 
     def __repr__(self) -> str:
         return f"<Conversion {self.dataset.name}: {len(self.table.cases)} cases, {len(self.splits)} folds>"
@@ -55,6 +69,7 @@ def convert(
     sources: Path | str | Mapping[str, Any],
     dataset_id: int,
     *,
+    update: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     workers: int | None = None,
@@ -64,6 +79,8 @@ def convert(
     Args:
         sources: The file, or its content as a mapping. Paths in a mapping start from the working directory.
         dataset_id: The new dataset's id.
+        update: Bring the dataset that has this id up to date, and convert only the cases that are new or have changed.
+            Its patients keep their folds, and its configurations and models stay.
         overwrite: Move a dataset that has this id aside, with its results.
         dry_run: Read and check everything, and write nothing.
         workers: How many cases to hold at once. By default, one per core.
@@ -79,35 +96,122 @@ def convert(
         config, folder = parse_sources(sources, "The settings"), Path.cwd()
     else:
         config, folder = read_sources(Path(sources).absolute()), Path(sources).absolute().parent
+    if update and overwrite:
+        raise RampError("--update keeps the dataset, and --overwrite replaces it. Pass one of them.")
+    has_ct = any(channel.casefold() == "ct" for channel in config.channels)
+    if update:
+        return _update(config, folder, dataset_id, has_ct, dry_run, workers)
     name = file_name(config.name)
     dataset = Dataset(f"Dataset{dataset_id:03d}_{name}")
     if not dry_run:
-        has_ct = any(channel.casefold() == "ct" for channel in config.channels)
         check_destination(dataset_id, name, overwrite=overwrite, ct=has_ct)
+    survey = _surveyed(config, folder, workers)
+    writing = not (dry_run or survey.faults)
+    with staged_dataset(dataset_id, name, overwrite=overwrite) if writing else nullcontext() as staging:
+        converted = _convert(config, survey, staging, workers)
+        table, cases = converted.table, survey.cases
+        earlier = [
+            (OpenDataset.find_raw(source.nnunet, folder), {c.given_name: c.name for c in cases if c.source == name})
+            for name, source in config.sources.items()
+            if source.nnunet
+        ]
+        splits = splits_keeping(table, earlier, any(source.patient for source in config.sources.values()), survey.notes)
+        summary = converted.summary(splits)
+        if staging is not None:
+            converted.write_records(staging, folder, History().joined(table, converted.ties).up_to(table, splits))
+            converted.describe(staging, converted.dataset_json, splits, summary)
+    return Conversion(dataset, table, splits, summary)
+
+
+def _update(
+    config: Sources, folder: Path, dataset_id: int, has_ct: bool, dry_run: bool, workers: int | None
+) -> Conversion:
+    if not dry_run:
+        check_not_training(dataset_id)
+        if has_ct:
+            root(PREPROCESSED)
+    # A dry run converts too, into the hidden folder, since only the result tells whether a case has changed.
+    with staged_update(dataset_id) as (old, staging):
+        earlier = EarlierDataset(old)
+        config = earlier.settled(config)
+        survey = _surveyed(config, folder, workers)
+        assert survey.layout is not None
+        survey.layout = earlier.layout(survey.layout)
+        converted = _convert(config, survey, staging, workers, earlier)
+        table, changes = converted.table, earlier.changes(converted.cases)
+        history, splits = earlier.folds(table, converted.ties, changes, staging, survey.notes)
+        if not changes.lines and earlier.is_up_to_date(table, splits, converted.dataset_json):
+            if not dry_run:
+                converted.write_records(old.folder, folder, history)
+            return Conversion(old.dataset, old.table, old.splits, f"{old.dataset.name} is up to date.", changes)
+        dataset_json = earlier.next_json(converted.dataset_json)
+        count = f"{len(changes.converted)} of its {len(table.cases)} cases"
+        title = f"Version {version_in(dataset_json)} of {old.dataset.name}, for which {count} were converted"
+        summary = "\n".join([converted.summary(splits), "", title, *changes.lines])
+        if not dry_run:
+            converted.write_records(staging, folder, history)
+            converted.describe(staging, dataset_json, splits, summary)
+            aside = publish_update(old, staging, history, dropped=(KEY_FILE,))
+            summary += f"\n\nThe earlier version is in {aside}.\n{earlier.next_steps()}"
+    return Conversion(old.dataset, table, splits, summary, changes)
+
+
+def _surveyed(config: Sources, folder: Path, workers: int | None) -> Survey:
     survey = survey_sources(config, folder, workers)
     # With faults already known, the voxels are looked at only if that is quick.
     if survey.layout is None or (survey.faults and survey.voxels_to_read > _QUICK_VOXELS):
         survey.faults.raise_any("Nothing was written. The voxels are checked once these are mended.")
-    writing = not (dry_run or survey.faults)
-    with staged_dataset(dataset_id, name, overwrite=overwrite) if writing else nullcontext() as staging:
-        return _convert(config, folder, survey, dataset, staging, workers)
+    return survey
+
+
+@dataclass(frozen=True)
+class _Converted:
+    """All cases, checked, before they have their folds."""
+
+    config: Sources
+    survey: Survey
+    cases: dict[str, Renewed]
+    table: AnnotationTable
+    ties: dict[str, tuple[Hashable | None, ...]]
+    """What will show a later case to be the same patient's."""
+    dataset_json: dict[str, Any]
+
+    def summary(self, splits: Splits) -> str:
+        facts = {case: own.outcome.facts for case, own in self.cases.items() if own.outcome.facts}
+        return with_remarks(summarise(self.table, self.config.structures, splits, facts), self.survey.notes)
+
+    def write_records(self, folder: Path, beside: Path, history: History) -> None:
+        """The files that tell where the cases came from. `beside` is where the sources' paths start."""
+        write_key(folder, self.survey.cases, self.config)
+        Origins.of(self.survey.cases, drafts_folder(self.config, beside)).write(folder)
+        write_ledger(folder, {case: own.entry for case, own in self.cases.items()})
+        history.write(folder)
+
+    def describe(self, staging: Path, dataset_json: dict[str, Any], splits: Splits, summary: str) -> None:
+        outcomes = [own.outcome for own in self.cases.values()]
+        intensities = [outcome.intensity for outcome in outcomes if outcome.intensity]
+        profiles = [outcome.profile for outcome in outcomes if outcome.profile]
+        Description(dataset_json, self.table, splits, intensities, profiles).write(staging)
+        write_text(staging / SUMMARY_FILE, summary + "\n")
 
 
 def _convert(
-    config: Sources, folder: Path, survey: Survey, dataset: Dataset, staging: Path | None, workers: int | None
-) -> Conversion:
+    config: Sources, survey: Survey, staging: Path | None, workers: int | None, earlier: EarlierDataset | None = None
+) -> _Converted:
     layout = survey.layout
     assert layout is not None
     cases, faults, notes = survey.cases, survey.faults, survey.notes
     scheme = config.scheme(with_ignore=any(case.ignore is not None for case in cases))
     largest = max((prod(header.grid.shape) for header in survey.headers), default=0)
-    outcomes = map_cases(
-        Store(config, scheme, layout, staging),
-        list(zip(cases, survey.headers, strict=True)),
-        "Checking" if staging is None else "Converting",
+    stored = [earlier.stored(case.name) if earlier else None for case in cases]
+    renewed = map_cases(
+        partial(renew, Store(config, scheme, layout, staging)),
+        list(zip(cases, survey.headers, stored, strict=True)),
+        "Checking" if staging is None else "Updating" if earlier else "Converting",
         workers=workers,
         bytes_each=largest * (BYTES_PER_VOXEL + 4 * (len(config.channels) - 1)),
     )
+    outcomes = [own.outcome for own in renewed]
     complete = not faults and not any(outcome.faults for outcome in outcomes)
     check_outcomes(config, cases, outcomes, faults, notes)
     check_scans(
@@ -117,42 +221,32 @@ def _convert(
         check_coverage(config, outcomes, faults, notes)
     faults.raise_any()
 
-    patients = _patients(survey, outcomes)
-    done = dict(zip((case.name for case in cases), outcomes, strict=True))
+    ties = _ties(survey, outcomes)
+    patients = group_numbers(ties)
+    done = dict(zip((case.name for case in cases), renewed, strict=True))
     table = AnnotationTable(
         cases={
-            case: outcome.record.model_copy(update={"patient": patients[case]})
-            for case, outcome in done.items()
-            if outcome.record
+            case: own.outcome.record.model_copy(update={"patient": patients[case]})
+            for case, own in done.items()
+            if own.outcome.record
         },
         digest=dataset_digest(outcome.digest for outcome in outcomes),
         reading=layout.reading,
     )
-    earlier = [
-        (OpenDataset.find_raw(source.nnunet, folder), {c.given_name: c.name for c in cases if c.source == name})
-        for name, source in config.sources.items()
-        if source.nnunet
-    ]
-    splits = splits_keeping(table, earlier, any(source.patient for source in config.sources.values()), notes)
     if layout.reading.stack_axes is not None:
         notes.append("Oblique stacks keep their acquisition axes, flipped to agree. Use `predict` or `prepare`")
-    facts = {case: outcome.facts for case, outcome in done.items() if outcome.facts}
-    summary = with_remarks(summarise(table, config.structures, splits, facts), notes)
-    if staging is not None:
-        intensities = [outcome.intensity for outcome in outcomes if outcome.intensity]
-        profiles = [outcome.profile for outcome in outcomes if outcome.profile]
-        Description(_dataset_json(config, scheme, layout), table, splits, intensities, profiles).write(staging)
-        write_key(staging, cases, config)
-        Origins.of(cases, drafts_folder(config, folder)).write(staging)
-        write_text(staging / SUMMARY_FILE, summary + "\n")
-    return Conversion(dataset, table, splits, summary)
+    # An nnU-Net source's table numbers its patients anew when it grows, so those numbers do not last.
+    numbered = {name for name, source in config.sources.items() if source.nnunet and not source.patient}
+    lasting = {case.name: ties[case.name][case.source in numbered :] for case in cases}
+    return _Converted(config, survey, done, table, lasting, _dataset_json(config, scheme, layout))
 
 
 def with_remarks(summary: str, notes: Sequence[str]) -> str:
     return summary + "\n\nRemarks" + "".join(f"\n- {note}." for note in notes) if notes else summary
 
 
-def _patients(survey: Survey, outcomes: Sequence[Outcome]) -> dict[str, int | None]:
+def _ties(survey: Survey, outcomes: Sequence[Outcome]) -> dict[str, tuple[Hashable | None, ...]]:
+    """What the cases of one patient share: the patient that the source names, the PatientID, or the voxels."""
     named: dict[tuple[str, str | None], set[Hashable]] = {}
     copies: dict[str, list[str]] = {}
     for case, header, outcome in zip(survey.cases, survey.headers, outcomes, strict=True):
@@ -163,7 +257,7 @@ def _patients(survey: Survey, outcomes: Sequence[Outcome]) -> dict[str, int | No
         survey.notes.append(f"Copies of one scan, kept in one fold: {some_of(twins)}")
     # A PatientID that several {patient}s of one source share is an anonymiser's. Two sources may name a patient apart.
     placeholders = {patient for (_, patient), names in named.items() if len(names) > 1}
-    ties = {
+    ties: dict[str, tuple[Hashable | None, ...]] = {
         case.name: (
             case.patient,
             None if header.patient in placeholders else header.patient,
@@ -179,7 +273,7 @@ def _patients(survey: Survey, outcomes: Sequence[Outcome]) -> dict[str, int | No
                 f"All {len(ids)} DICOM cases of {source} have one PatientID, and stay in one fold. If they are "
                 "different patients, put {patient} into the `images` pattern"
             )
-    return group_numbers(ties)
+    return ties
 
 
 def _dataset_json(config: Sources, scheme: LabelScheme, layout: Layout) -> dict[str, Any]:

@@ -48,14 +48,14 @@ def find_predictions(opened: OpenDataset, source: PredictionSource) -> Predictio
         model = Model(folder)
         model.check_trained_on(dataset, model.validated_folds())
         files = model.cross_validation_predictions()
-        return PredictionFiles(
-            files, True, f"Cross-validation of {model.name}, folds: {some_of(model.validated_folds(), 20)}."
-        )
+        note = f"Cross-validation of {model.name}, folds: {some_of(model.validated_folds(), 20)}."
+        return PredictionFiles(files, True, " ".join([note, *model.doubts(model.validated_folds())]))
     fold = folder.parent if folder.name in (VALIDATION, PARTIAL_VALIDATION) else folder
     if fold.name.startswith("fold_") and Model.is_at(fold.parent):
         model, name = Model(fold.parent), fold.name.removeprefix("fold_")
         model.check_trained_on(dataset, [name])
         note = "Fold 'all' was trained on these cases, so the scores are too good." if name == "all" else None
+        note = note or " ".join(model.doubts([name]))
         return PredictionFiles(model.fold_predictions(name), True, note)
     files = label_files(folder, opened.ending)
     if not files:

@@ -18,3 +18,8 @@ def chosen_length(batches_per_pass: float, steps_per_epoch: int) -> tuple[int, s
     else:
         reason += f", and each is seen about {_PASSES:,} times"
     return math.ceil(min(max(wanted, _FEWEST_STEPS), NNUNET_STEPS) / steps_per_epoch), reason
+
+
+def continued_length(epochs: int) -> int:
+    """The epochs of a run that starts from an earlier model, given those of a fresh one."""
+    return math.ceil(epochs / 3)

@@ -126,6 +126,8 @@ def _apply(
             raise RampError(f"There is no setting '{typed}'. {suggestion(typed, _all_keys(Recipe))}")
         ingredient = _ingredient(model, key)
         if ingredient is None:
+            if key == "continue_from" and value is False:
+                value = None
             if isinstance(value, bool) and not _is_switch(model, key):
                 raise RampError(f"'{path}' takes a number, not on or off.")
             result[key] = value

@@ -119,6 +119,8 @@ class Recipe(Settings):
     steps_per_epoch: Count = 250
     validation_steps: Count = 50
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    continue_from: Annotated[str, Field(pattern=r"^(Dataset[^/\\]+/)?[^/\\]+$")] | None = None
+    """A model's name, and never a path, since checkpoints hold the recipe."""
     mirroring: Literal["auto"] | bool = "auto"
     bfloat16: bool = True
     muon: Muon | None = None

@@ -141,6 +141,9 @@ def _validated(
         raise RampError(
             "Fold 'all' is validated on its own training cases, so it cannot rank models. Name numbered folds."
         )
+    earlier = [model for model in models if model.predates(dataset.dataset_json())]
+    earlier = earlier if len(earlier) < len(models) else []  # With no other, `check_trained_on` says what to do.
+    models = [model for model in models if model not in earlier]
     unfinished = [model for model in models if not model.validated_folds()]
     if unfinished and (named or len(unfinished) == len(models)):
         raise RampError(
@@ -148,6 +151,7 @@ def _validated(
             "Train fold 0 or more, with --npz for ensembles."
         )
     notes = [f"{model.name} is left out: no numbered fold has a finished validation." for model in unfinished]
+    notes += [f"{model.name} is left out: it was trained before the dataset was updated." for model in earlier]
     models = [model for model in models if model not in unfinished]
     chosen = sorted({int(parse_fold(fold)) for fold in folds} or {f for m in models for f in m.validated_folds()})
     if any(set(chosen) - set(model.validated_folds()) for model in models):
@@ -158,6 +162,7 @@ def _validated(
         )
     for model in models:
         model.check_trained_on(dataset, chosen)
+        notes += [f"{model.name}: {doubt}" for doubt in model.doubts(chosen)]
         for first in model.stages()[:-1]:
             # Its input would come from a model that trained on the validation cases, and it could not predict either.
             if lacking := [fold for fold in chosen if fold not in first.validated_folds()]:

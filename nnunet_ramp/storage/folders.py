@@ -17,6 +17,12 @@ PARTIAL_VALIDATION = "validation_partial"
 """In a fold: predictions of the other validation cases, out of the stock commands' sight."""
 TRAINING_LOCK = ".training.lock"
 """In a fold: the file that a training holds a `filelock.FileLock` on for as long as it runs."""
+VERSION_KEY = "ramp_version"
+"""In `dataset.json`, and so in every model: 2 after the dataset's first update, and so on."""
+
+
+def version_in(dataset_json: dict[str, Any]) -> int:
+    return int(dataset_json.get(VERSION_KEY, 1))
 
 
 def root(variable: str) -> Path:

@@ -8,9 +8,19 @@ from typing import Any
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError, suggestion
+from nnunet_ramp.recipe.length import continued_length
 from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened, merged, overridden, parse_settings
 from nnunet_ramp.recipe.settings import DEFAULT
 from nnunet_ramp.storage.folders import Dataset, read_json
+from nnunet_ramp.storage.model.predecessor import (
+    NETWORK_KEYS,
+    PREPROCESSING_KEYS,
+    check_same_input,
+    find_predecessor,
+    preprocessed_alike,
+    reference_to,
+)
+from nnunet_ramp.storage.model.trained_model import Model
 
 # Planning erases whatever was added to a configuration with one of these names.
 _PLANNED = ("2d", "3d_fullres", "3d_lowres", "3d_cascade_fullres")
@@ -51,6 +61,7 @@ def configure(
     if name in _ancestry(existing, base):
         raise RampError(f"'{base}' inherits from '{name}', so '{name}' cannot inherit from it. Choose another name.")
     block = parse_settings([*_as_texts(settings), *_as_texts(keywords)])
+    predecessor = block.pop("continue_from") if isinstance(block.get("continue_from"), str) else None
     added = {name: _child(existing, base, small, block)}
     if first_stage := _resolved(existing, base).get("previous_stage"):
         raise RampError(
@@ -59,13 +70,38 @@ def configure(
     if second_stage := _resolved(existing, base).get("next_stage"):
         added[name]["next_stage"] = f"{name}_cascade"
         added[f"{name}_cascade"] = _child(existing, second_stage, small, block) | {"previous_stage": name}
+    if predecessor:
+        _continue(added[name], find_predecessor(found, predecessor), found, content, f"{plans}_{name}", block)
     updated = existing | added
     for other in existing:
-        trained = any(found.results.glob(f"*__{plans}__{other}/fold_*/checkpoint_*.pth"))
+        models = {Model(path.parents[1]) for path in found.results.glob(f"*__{plans}__{other}/fold_*/checkpoint_*.pth")}
+        # A model from before an update has its own copy of the plans, and will never be resumed.
+        trained = any(not (Model.is_at(own.folder) and own.predates(found.dataset_json())) for own in models)
         if trained and _resolved(updated, other) != _resolved(existing, other):
             raise RampError(f"That would change '{other}', which has trained models. Choose another name than {name}.")
     write_json(path, content | {"configurations": updated})
     return list(added)
+
+
+def _continue(
+    child: dict[str, Any], model: Model, dataset: Dataset, plans: dict[str, Any], identifier: str, block: dict[str, Any]
+) -> None:
+    """Give the configuration the model's network, whatever planning has made of the dataset since."""
+    check_same_input(model, dataset.dataset_json(), plans)
+    then = _resolved(model.plans()["configurations"], model.configuration)
+    now = _resolved(plans["configurations"], child["inherits_from"])
+    if len(then["patch_size"]) != len(now["patch_size"]) or "previous_stage" in then:
+        raise RampError(
+            f"{model.name} is no model of the kind of '{child['inherits_from']}'. Start from a configuration like its "
+            "own. The second stage of a cascade cannot be continued."
+        )
+    child |= {key: then[key] for key in NETWORK_KEYS}
+    if not preprocessed_alike(then, now):
+        child |= {key: then[key] for key in PREPROCESSING_KEYS} | {"data_identifier": identifier}
+    settings = child[BLOCK_KEY]
+    if isinstance(settings.get("epochs"), int) and not ("epochs" in block or settings.get("continue_from")):
+        settings["epochs"] = continued_length(settings["epochs"])
+    settings["continue_from"] = reference_to(model, dataset)
 
 
 def _as_texts(settings: str | Iterable[str] | Mapping[str, Any]) -> list[str]:

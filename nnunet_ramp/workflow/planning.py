@@ -1,6 +1,7 @@
 """nnU-Net's planning and preprocessing, run only where their results are missing or out of date."""
 
 import os
+import re
 
 import torch
 from filelock import FileLock
@@ -15,6 +16,8 @@ from nnunet_ramp.storage.dataset import freshness
 from nnunet_ramp.storage.dataset.publish import check_not_training
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import Dataset
+from nnunet_ramp.storage.model.predecessor import find_predecessor
+from nnunet_ramp.storage.model.trained_model import Model
 from nnunet_ramp.training.configure import configure
 
 PLANNERS = {"nnUNetPlans": "ExperimentPlanner"} | {
@@ -24,7 +27,9 @@ _LOADERS = "nnUNet_n_proc_DA"
 _MOST_3D_WORKERS = 4  # As in nnU-Net: each holds a whole case several times over.
 
 
-def made_ready(dataset: Dataset, plans_name: str, configuration: str | None, small: bool) -> str:
+def made_ready(
+    dataset: Dataset, plans_name: str, configuration: str | None, small: bool, predecessor: str | None
+) -> str:
     """Plan and preprocess as needed, and return the configuration's name."""
     dataset.preprocessed.mkdir(parents=True, exist_ok=True)
     # Folds are often started side by side. The first does the work, and the others wait and find it done.
@@ -36,16 +41,34 @@ def made_ready(dataset: Dataset, plans_name: str, configuration: str | None, sma
             freshness.check_description(dataset, plans_name)
         except freshness.OutOfDate as reason:
             _plan(dataset, plans_name, reason)
-        plans = PlansManager(str(path))
-        available = plans.available_configurations
+        available = PlansManager(str(path)).available_configurations
+        model = find_predecessor(dataset, predecessor) if predecessor else None
+        if model and not configuration:
+            dimensions = len(PlansManager(model.plans()).get_configuration(model.configuration).patch_size)
+            alike = "2d" if dimensions == 2 else None
+            configuration = model.configuration if model.configuration in available else alike
         name = configuration or ("3d_fullres" if "3d_fullres" in available else "2d")
         if name not in available:
             raise RampError(f"{plans_name} has no configuration '{name}'. {suggestion(name, available)}")
+        if small and not (model and "_small" in name):
+            name = configure(dataset.name, f"{name}_small", name, small=True, plans=plans_name)[0]
+        if model:
+            heir = _name_of_heir(name, model, dataset)
+            name = configure(dataset.name, heir, name, plans=plans_name, continue_from=predecessor)[0]
+        plans = PlansManager(str(path))
         try:
             freshness.check_cases(dataset, OpenDataset.find(dataset).table, plans, plans.get_configuration(name))
         except freshness.OutOfDate as reason:
             _preprocess(dataset, plans, name, reason)
-        return configure(dataset.name, f"{name}_small", name, small=True, plans=plans_name)[0] if small else name
+        return name
+
+
+def _name_of_heir(base: str, model: Model, dataset: Dataset) -> str:
+    """Such as `2d_from_v1`, and a generation later `2d_from_v2`. After another dataset's model, `2d_from_502`."""
+    owner = Dataset(model.folder.parent.name)
+    suffix = f"_from_v{model.version}" if owner == dataset else f"_from_{owner.id}"
+    name = re.sub(r"_from_v?\d+$", "", base) + suffix
+    return name + suffix if name == base else name
 
 
 def _plan(dataset: Dataset, plans_name: str, reason: RampError) -> None:

@@ -9,6 +9,7 @@ from nnunetv2.run.run_training import get_trainer_from_args, maybe_load_checkpoi
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
 from nnunet_ramp.adapter.base import RampTrainer
+from nnunet_ramp.adapter.continuing import check_has_fold
 from nnunet_ramp.adapter.folds import splits_of
 from nnunet_ramp.adapter.preflight import DEFAULT_TRAINER
 from nnunet_ramp.arguments import as_list
@@ -17,6 +18,8 @@ from nnunet_ramp.prediction.predictor import find_device
 from nnunet_ramp.report.models.page import Report, write_report
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, VALIDATION, Dataset, root
+from nnunet_ramp.storage.model.predecessor import find_predecessor, reference_to
+from nnunet_ramp.storage.model.trained_model import Model
 from nnunet_ramp.workflow.planning import made_ready
 from nnunet_ramp.workflow.ranks import Ranks, joined
 
@@ -47,6 +50,7 @@ def train(
     trainer: str = DEFAULT_TRAINER,
     plans: str = "nnUNetPlans",
     restart: bool = False,
+    continue_from: Path | str | None = None,
 ) -> Training:
     """Plan and preprocess where needed, train or resume each fold, and write the report, through nnU-Net's own code.
 
@@ -59,6 +63,8 @@ def train(
         device: `cuda`, `cpu` or `mps`. By default a GPU if there is one.
         small: Narrow the network and the batch for a CPU, in a configuration whose name ends in `_small`.
         restart: Train from the start. Earlier runs of these folds are moved aside and kept.
+        continue_from: An earlier model: its folder, that folder's name, or its configuration. Each fold then starts
+            from the same fold of that model, and trains for a third of the steps, in a configuration of its own.
 
     Example:
         train(501, folds=0, small=True, device="cpu")
@@ -68,8 +74,10 @@ def train(
         root(variable)
     _check_trainer(trainer)
     with joined(chosen) as ranks:
-        wanted = ranks.first_only(lambda: _checked_folds(found, [str(fold) for fold in as_list(folds)]))
-        name = ranks.first_only(lambda: made_ready(found, plans, configuration, small))
+        earlier = find_predecessor(found, continue_from, trainer) if continue_from else None
+        wanted = ranks.first_only(lambda: _checked_folds(found, [str(fold) for fold in as_list(folds)], earlier))
+        predecessor = reference_to(earlier, found) if earlier else None
+        name = ranks.first_only(lambda: made_ready(found, plans, configuration, small, predecessor))
         for fold in wanted:
             _train_fold(found, (name, fold, trainer, plans), chosen, ranks, restart)
         report = ranks.first_only(lambda: write_report(found.name))
@@ -85,11 +93,18 @@ def _check_trainer(name: str) -> None:
         raise RampError(f"{name} is no trainer for partial labels. Use {DEFAULT_TRAINER}, or nnUNetv2_train.")
 
 
-def _checked_folds(dataset: Dataset, folds: list[str]) -> list[str]:
-    numbers = [str(number) for number in range(len(splits_of(OpenDataset.find(dataset))))]
+def _checked_folds(dataset: Dataset, folds: list[str], predecessor: Model | None) -> list[str]:
+    splits = splits_of(OpenDataset.find(dataset))
+    numbers = [str(number) for number in range(len(splits))]
     if unknown := [fold for fold in folds if fold not in (*numbers, "all")]:
         raise RampError(f"{dataset.name} has no fold {unknown[0]}. The choices are: {', '.join([*numbers, 'all'])}.")
-    return list(dict.fromkeys(folds)) or numbers or ["all"]
+    usual = [number for number, split in zip(numbers, splits, strict=True) if split["val"]]
+    if predecessor:
+        finished = [str(fold) for fold in predecessor.trained_folds()]
+        usual = [number for number in usual if number in finished]
+        for fold in folds or usual or ["all"]:
+            check_has_fold(predecessor, fold)
+    return list(dict.fromkeys(folds)) or usual or ["all"]
 
 
 def _train_fold(
@@ -97,6 +112,9 @@ def _train_fold(
 ) -> None:
     configuration, fold, *trainer_and_plans = names
     number = fold if fold == "all" else int(fold)
+    model = Model(dataset.model_folder(names[2], names[3], configuration))
+    # A model from before an update is not resumed. The trainer gives it another name.
+    restart = restart or ranks.first_only(lambda: Model.is_at(model.folder) and model.predates(dataset.dataset_json()))
     trainer = get_trainer_from_args(dataset.name, configuration, number, *trainer_and_plans, not restart, device)
     if ranks.count > (samples := trainer.configuration_manager.batch_size):
         raise RampError(f"A batch of {configuration} has {samples} samples, too few for {ranks.count} processes.")

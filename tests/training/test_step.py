@@ -164,6 +164,7 @@ def test_every_setting_changes_the_result(planned):
 
     # Weak labels, the balance, bfloat16 and the number of validation steps have tests of their own.
     elsewhere = {"vicinal.weak_labels", "balance.power", "validation_steps", "teacher.consistency.noise", "bfloat16"}
+    elsewhere |= {"continue_from"}
     recipe = trainer_for(FLAT, "", *EVERYTHING).run.recipe
     assert {key for key, _ in flattened(recipe.model_dump())} == {*CHANGES, *elsewhere}
     unchanged = result(*EVERYTHING)

@@ -6,35 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
 from typer.testing import CliRunner
 
 import nnunet_ramp
 from nnunet_ramp.cli import app
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.recipe.overrides import overridden
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.trainers import nnUNetTrainerRAMP
-from tests.support import phantoms, stock
+from tests.support import phantoms
 from tests.training.trainers import FLAT, Killed, checkpoint_in, fold_folder, log_of, short
-
-
-@pytest.fixture
-def quickly(monkeypatch):
-    steps = {"epochs": 2, "steps_per_epoch": 2, "validation_steps": 1}
-    monkeypatch.setattr(nnUNetTrainerRAMP, "recipe", overridden(nnUNetTrainerRAMP.recipe, steps))
-    monkeypatch.setattr(nnUNetTrainerRAMP, "draws", False)
-    monkeypatch.setattr(DatasetFingerprintExtractor, "run", quick_fingerprint(DatasetFingerprintExtractor.run))
-    with stock.serial_pools():
-        yield
-
-
-def quick_fingerprint(run):
-    def with_fewer_samples(extractor, **options):
-        extractor.num_foreground_voxels_for_intensitystats = 200_000
-        return run(extractor, **options)
-
-    return with_fewer_samples
 
 
 def test_a_raw_dataset_is_planned_trained_resumed_and_reported(workspace, quickly, monkeypatch):

@@ -31,6 +31,7 @@ class Section:
     on_training_cases: bool
     has_weights: bool
     shares_patients: bool
+    doubts: list[str]
     evaluation: Evaluation
     findings: list[dropouts.Finding]
     dropout_pictures: list[Picture]
@@ -59,6 +60,8 @@ class Report:
         lines = [f"Left out {name}. {reason}" for name, reason in self.left_out.items()]
         for section in self.sections:
             lines += [f"Warning: {section.model.name} {finding}." for finding in section.flagged]
+            if section.doubts:
+                lines.append(f"Warning: the scores of {section.model.name} do not count as held out. See the report.")
         return "\n".join([*lines, f"Report: {self.path}"])
 
 
@@ -91,7 +94,12 @@ def write_report(
         validated = runs_of(scans, model) if model.was_trained_on(scans.dataset_json) else None
         current = [run for run in validated or () if run.is_current()]
         runs += current
-        if validated is None or len(current) < len(validated):
+        if model.predates(scans.dataset_json):
+            left_out[model.name] = (
+                f"It was trained before the dataset was updated, and still predicts. Continue it with: "
+                f"{model.continuing_command()}"
+            )
+        elif validated is None or len(current) < len(validated):
             left_out[model.name] = (
                 "It, or a fold of it, was trained on other data than the dataset holds now. Train it again."
             )
@@ -136,6 +144,7 @@ def _section(run: ValidatedRun, usual: dict[str, dropouts.Usual], examples: int)
         on_training_cases=run.on_training_cases,
         has_weights=bool(run.trained_folds),
         shares_patients=run.shares_patients(),
+        doubts=model.doubts(run.folds),
         evaluation=evaluation,
         findings=findings,
         dropout_pictures=[dropout_picture(run, finding) for finding in flagged[:_DROPOUT_PICTURES]],

@@ -12,9 +12,9 @@ from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, identity_in
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import map_cases
 from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, CaseFiles, OpenDataset
-from nnunet_ramp.storage.folders import Dataset, read_json
+from nnunet_ramp.storage.folders import VERSION_KEY, Dataset, read_json
 
-_DEFINING_KEYS = (TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending", READER_KEY)
+_DEFINING_KEYS = (VERSION_KEY, TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending", READER_KEY)
 _UNTURNED = ("SimpleITKIO", "NibabelIO")
 
 
@@ -33,7 +33,7 @@ def check_description(dataset: Dataset, plans_name: str) -> None:
     if dataset.has_raw and (
         key := changed_key(dataset.dataset_json(), read_json(dataset.preprocessed / "dataset.json"))
     ):
-        what = "the annotation table" if key == TABLE_KEY else f"'{key}' in dataset.json"
+        what = {VERSION_KEY: "the dataset", TABLE_KEY: "the annotation table"}.get(key, f"'{key}' in dataset.json")
         raise _stale(dataset, plans_name, f"{what} has changed")
 
 
@@ -50,7 +50,10 @@ def check_cases(dataset: Dataset, table: AnnotationTable, plans: Any, configurat
     if raw and opened.stored_table:
         opened.check_cases_listed()
     if differing := sorted({path.stem for path in folder.glob("*.pkl")} ^ table.cases.keys()):
-        raise _stale(dataset, plans.plans_name, f"{folder.name} lacks, or has too many, cases: {some_of(differing)}")
+        stale = _stale(dataset, plans.plans_name, f"{folder.name} lacks, or has too many, cases: {some_of(differing)}")
+        name = folder.name.removeprefix(f"{plans.plans_name}_")
+        is_added = "inherits_from" in plans.plans["configurations"].get(name, {})
+        raise OutOfDate(f"{stale} Add -c {name}, which has preprocessed data of its own.") if is_added else stale
     if lost := [path for files in raw.values() for path in (*files.images, files.label) if not path.is_file()]:
         raise RampError(f"Files of {dataset.name} are missing: {some_of(lost, 3)}. Restore them, or convert again.")
 

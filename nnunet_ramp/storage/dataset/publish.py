@@ -105,7 +105,8 @@ def check_destination(dataset_id: int, name: str, *, overwrite: bool = False, ct
                 raise RampError(f"nnU-Net would mistake {path} for dataset {dataset_id}. Choose another id.")
     if (taken := [folder for folder in folders if not _is_leftover(folder)]) and not overwrite:
         raise RampError(
-            f"The dataset id {dataset_id} is taken by {taken[0]}. Choose another, or pass --overwrite, which moves "
+            f"The dataset id {dataset_id} is taken by {taken[0]}. Pass --update to add to that dataset. "
+            "Else choose another, or pass --overwrite, which moves "
             f"that dataset's raw data, preprocessed data and results to folders named '{REPLACED}'."
         )
     check_not_training(dataset_id)
@@ -153,7 +154,7 @@ def redescribe(opened: OpenDataset, files: Mapping[str, Any]) -> None:
             paths[dataset.preprocessed / name] = content
         if name != FINGERPRINT_FILE:
             paths[opened.folder / name] = content
-    stamp = _time_stamp()
+    stamp = time_stamp()
     for path in filter(Path.is_file, paths):
         copy = path.parent.parent / REPLACED / stamp / dataset.name / path.name
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -177,12 +178,12 @@ def _is_leftover(folder: Path) -> bool:
     return preprocessed and set(os.listdir(folder)) <= {FINGERPRINT_FILE}
 
 
-def _time_stamp() -> str:
+def time_stamp() -> str:
     return datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
 
 
 def _publish(folder: Path, dataset: Dataset) -> None:
-    stamp = _time_stamp()
+    stamp = time_stamp()
     with ExitStack() as undo:
         # The raw data goes last, so that no kill leaves results or preprocessed data without it.
         for old in reversed(dict.fromkeys(folders_with_id(dataset.id))):

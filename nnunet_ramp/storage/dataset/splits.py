@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.errors import RampError
@@ -12,6 +13,7 @@ FOLDS = 5
 SPLITS_FILE = "splits_final.json"
 Splits = list[dict[str, list[str]]]
 """The `train` and `val` cases of each fold."""
+_Key = TypeVar("_Key")
 
 
 def make_splits(table: AnnotationTable) -> Splits:
@@ -24,30 +26,8 @@ def make_splits(table: AnnotationTable) -> Splits:
     for case, record in sorted(table.cases.items()):
         patients.setdefault(record.patient_key(case), []).append(case)
 
-    shown = {key: {name for case in cases for name in table.cases[case].marked} for key, cases in patients.items()}
-    holders = Counter(name for names in shown.values() for name in names)
-    strata = {key: _strata(table, cases) for key, cases in patients.items()}
-    sizes = Counter(stratum for brought in strata.values() for stratum in brought)
-
-    members: list[list[int | str]] = [[] for _ in range(FOLDS)]
-    held_out: list[Counter[str]] = [Counter() for _ in range(FOLDS)]
-    filled: list[Counter[tuple[str, str]]] = [Counter() for _ in range(FOLDS)]
-    rarest_first = {
-        key: sorted(brought, key=lambda stratum: (sizes[stratum], stratum)) for key, brought in strata.items()
-    }
-    candidates = [key for key in patients if strata[key]]
-    for key in sorted(candidates, key=lambda key: [(sizes[stratum], stratum) for stratum in rarest_first[key]]):
-        allowed = [fold for fold in range(FOLDS) if all(held_out[fold][n] + 1 < holders[n] for n in shown[key])]
-        if not allowed or len(patients) == 1:
-            continue
-        load = {fold: [filled[fold][stratum] for stratum in rarest_first[key]] for fold in allowed}
-        chosen = min((load[fold][0], sum(load[fold]), len(members[fold]), fold) for fold in allowed)[-1]
-        members[chosen].append(key)
-        held_out[chosen].update(shown[key])
-        filled[chosen].update(strata[key])
-
     splits = []
-    for keys in filter(None, members):
+    for keys in filter(None, spread_patients(table, patients, {}, FOLDS)):
         withheld = {case for key in keys for case in patients[key]}
         splits.append(
             {
@@ -56,6 +36,40 @@ def make_splits(table: AnnotationTable) -> Splits:
             }
         )
     return splits
+
+
+def spread_patients(
+    table: AnnotationTable, patients: Mapping[_Key, list[str]], settled: Mapping[_Key, Sequence[int]], folds: int
+) -> list[list[_Key]]:
+    """The patients whom each fold validates. The `settled` ones have their folds, and the others even those out."""
+    shown = {key: {name for case in cases for name in table.cases[case].marked} for key, cases in patients.items()}
+    holders = Counter(name for names in shown.values() for name in names)
+    strata = {key: _strata(table, cases) for key, cases in patients.items()}
+    sizes = Counter(stratum for brought in strata.values() for stratum in brought)
+
+    members: list[list[_Key]] = [[] for _ in range(folds)]
+    held_out: list[Counter[str]] = [Counter() for _ in range(folds)]
+    filled: list[Counter[tuple[str, str]]] = [Counter() for _ in range(folds)]
+
+    def place(key: _Key, fold: int) -> None:
+        members[fold].append(key)
+        held_out[fold].update(shown[key])
+        filled[fold].update(strata[key])
+
+    for key, own in settled.items():
+        for fold in own:
+            place(key, fold)
+    rarest_first = {
+        key: sorted(brought, key=lambda stratum: (sizes[stratum], stratum)) for key, brought in strata.items()
+    }
+    candidates = [key for key in patients if strata[key] and key not in settled]
+    for key in sorted(candidates, key=lambda key: [(sizes[stratum], stratum) for stratum in rarest_first[key]]):
+        allowed = [fold for fold in range(folds) if all(held_out[fold][n] + 1 < holders[n] for n in shown[key])]
+        if not allowed or len(patients) == 1:
+            continue
+        load = {fold: [filled[fold][stratum] for stratum in rarest_first[key]] for fold in allowed}
+        place(key, min((load[fold][0], sum(load[fold]), len(members[fold]), fold) for fold in allowed)[-1])
+    return members
 
 
 def read_splits(path: Path) -> Splits:

@@ -106,6 +106,11 @@ def _best(dataset: Dataset, required: bool) -> Choice | None:
     stored = read_json(folder / "choice.json")
     models = tuple(Model(dataset.results / name) for name in stored["models"])
     if stored["validation"] == validation_digest(models, stored["folds"]):
+        if required and models[0].version < _latest_version(Model.all_of(dataset), FINAL_CHECKPOINT):
+            raise RampError(
+                f"find-best chose {' + '.join(stored['models'])}, and a model has been trained on the updated dataset "
+                f"since. Run 'nnunet-ramp find-best {dataset.id}' again, or name a model with -c and -p."
+            )
         return Choice(models, tuple(stored["folds"]), folder / "postprocessing.pkl" if stored["steps"] else None)
     if required:
         raise RampError(
@@ -119,12 +124,18 @@ def _only(models: Sequence[Model], best: Choice | None, checkpoint: str) -> Mode
     finished = [model for model in models if model.trained_folds(checkpoint)]
     if not finished:
         raise RampError(f"No fold of these models has a {checkpoint}. Finish the training first:\n{_listing(models)}")
+    latest = _latest_version(finished, checkpoint)
+    finished = [model for model in finished if model.version == latest]
     if len({model.configuration for model in finished}) == 1:
         chosen = [model for model in finished if best and model in best.models]
         finished = chosen or [model for model in finished if model.trainer == DEFAULT_TRAINER] or finished
     if len(finished) > 1:
         raise RampError(f"Several models fit. Run 'nnunet-ramp find-best' first, or name one:\n{_listing(finished)}")
     return finished[0]
+
+
+def _latest_version(models: Sequence[Model], checkpoint: str) -> int:
+    return max((model.version for model in models if model.trained_folds(checkpoint)), default=1)
 
 
 def _listing(models: Sequence[Model]) -> str:

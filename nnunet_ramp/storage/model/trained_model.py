@@ -11,11 +11,13 @@ from typing import Any, Self
 from nnunet_ramp.annotation.table import MODEL_KEY, identity_in
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.storage.dataset.reader import label_files
-from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION, Dataset, read_json
+from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION, Dataset, read_json, version_in
 
 Fold = int | str
 """A number, or 'all'."""
 FINAL_CHECKPOINT = "checkpoint_final.pth"
+NOT_HELD_OUT = "not_held_out.txt"
+"""In a fold: says why its validation scores are no estimate for new patients."""
 EXPORT_PREFIX = "RAMPExport_"
 """Starts the plans name of every exported model."""
 
@@ -53,6 +55,27 @@ class Model:
     @property
     def is_export(self) -> bool:
         return self.plans_name.startswith(EXPORT_PREFIX)
+
+    @property
+    def version(self) -> int:
+        """That of the dataset when the model was trained."""
+        return version_in(self.dataset_json())
+
+    @property
+    def lasting_name(self) -> str:
+        """The name that it has once a model of a later version has taken its folder."""
+        if self.is_export:
+            return self.name
+        return f"{self.trainer}__{self.plans()['plans_name']}_v{self.version}__{self.configuration}"
+
+    def predates(self, dataset_json: dict[str, Any]) -> bool:
+        """Whether the dataset has been updated since the model was trained."""
+        return self.version < version_in(dataset_json)
+
+    def doubts(self, folds: Sequence[Fold]) -> list[str]:
+        """Why these folds' scores do not count as held out, if they were continued from an unknown model."""
+        paths = (self.fold(fold) / NOT_HELD_OUT for fold in folds)
+        return sorted({path.read_text(encoding="utf-8") for path in paths if path.is_file()})
 
     @property
     def heeded_table(self) -> bool:
@@ -105,10 +128,16 @@ class Model:
     def was_trained_on(self, dataset_json: dict[str, Any]) -> bool:
         """False if the labels or the annotation table have changed since training."""
         then = self.dataset_json()
-        return then["labels"] == dataset_json["labels"] and identity_in(then) in (None, identity_in(dataset_json))
+        same_table = identity_in(then) in (None, identity_in(dataset_json))
+        return then["labels"] == dataset_json["labels"] and same_table and not self.predates(dataset_json)
 
     def check_trained_on(self, dataset: Dataset, folds: Sequence[Fold] = ()) -> None:
         dataset_json = dataset.dataset_json()
+        if self.predates(dataset_json):
+            raise RampError(
+                f"{self.folder} was trained before {dataset.name} was updated. It still predicts, but its "
+                f"validation was on other data. Train its successor: {self.continuing_command()}"
+            )
         now = identity_in(dataset_json)
         summaries = {fold: self.fold(fold) / VALIDATION / "summary.json" for fold in folds}
         then = {fold: read_json(path).get(MODEL_KEY) for fold, path in summaries.items() if path.is_file()}
@@ -119,6 +148,11 @@ class Model:
                 f"{dataset.name} holds now: the images, labels or annotation table differ. "
                 "Train it again, or restore the dataset."
             )
+
+    def continuing_command(self) -> str:
+        return shlex.join(
+            ["nnunet-ramp", "train", str(Dataset(self.folder.parent.name).id), "--continue-from", self.name]
+        )
 
     def validation_command(self, fold: Fold) -> str:
         words = [self.plans()["dataset_name"], self.configuration, str(fold), "-tr", self.trainer]

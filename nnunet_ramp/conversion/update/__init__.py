@@ -1,0 +1,1 @@
+"""Bringing a converted dataset up to date with its sources."""
