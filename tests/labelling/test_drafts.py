@@ -96,6 +96,28 @@ def test_a_draft_lies_on_the_original_and_is_a_real_label_once_it_is_corrected()
     assert suggest(502).pairs == ()
 
 
+def test_an_update_follows_each_draft_and_the_earlier_model_drafts_on():
+    files()
+    suggest(501, drafts=True)
+    assert state(convert("sources.toml", 501, update=True)) == "model"
+    save(DRAFT, CORRECTED)
+    save("i/3.nii.gz", ct(3))
+    result = convert("sources.toml", 501, update=True)
+    assert sorted(result.changes.converted) == ["a_2", "a_3"]
+    assert state(result) == "real"
+    same(labels(result, "a_2"), CORRECTED + 2 * LUNG)
+
+    (pair,) = suggest(501, structures="heart", drafts=True).pairs
+    assert state(convert("sources.toml", 501, update=True), "a_3") == "model"
+    pair.drafts[0].unlink()
+    assert state(convert("sources.toml", 501, update=True), "a_3") == "unlabelled"
+
+    save("m/3_liver.nii.gz", LUNG)
+    converted(FILES, ["heart", "lung", "liver"], channels=["CT"], update=True)
+    with pytest.raises(RampError, match="trained for other structures"):
+        suggest(501, drafts=True)
+
+
 def test_a_draft_that_an_editor_only_saved_again_stays_model_labelled():
     files()
     suggest(501, formats=["nifti", "slicer"])
