@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import SimpleITK as sitk
 from nnunetv2.experiment_planning import plan_and_preprocess_api as stock
 from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
-from PIL import Image
+from PIL import Image, ImageChops
 
 from benchmarks.scenarios import CHEST, Scan, Scenario
 from nnunet_ramp.conversion.convert import convert
@@ -66,7 +67,7 @@ def build_scored_set(scenario: Scenario, scans: Sequence[Scan], data: Path, fold
 def write_sources(scenario: Scenario, scans: Sequence[Scan], data: Path, folder: Path) -> dict[str, Any]:
     """Copy the scans with only the masks that they are annotated for, and describe them for `convert`."""
     shutil.rmtree(folder, ignore_errors=True)
-    is_xray = scenario.structures == CHEST
+    is_xray = scenario.channel == "XR"
     ending = ".png" if is_xray else ".nii.gz"
     sources: dict[str, Any] = {}
     presence = [["case", *scenario.structures]]
@@ -87,6 +88,8 @@ def write_sources(scenario: Scenario, scans: Sequence[Scan], data: Path, folder:
         "structures": scenario.structures,
         "sources": sources,
     }
+    if any("lungs" in scan.annotated for scan in scans):
+        described["unions"] = {"lungs": CHEST[:2]}
     if is_xray and scenario.reduced:
         described["size"] = [int(scenario.reduced)] * 2
     if scenario.weak_labels:
@@ -99,8 +102,9 @@ def write_sources(scenario: Scenario, scans: Sequence[Scan], data: Path, folder:
 def _copy_xray(scan: Scan, collection: Path, case: Path) -> None:
     shutil.copyfile(collection / "images" / f"{scan.name}.png", case / "image.png")
     for name in scan.annotated:
-        (mask,) = (collection / "masks" / name).glob(f"{scan.name}.*")
-        Image.open(mask).convert("L").save(case / f"{name}.png", compress_level=1)
+        parts = CHEST[:2] if name == "lungs" else [name]
+        masks = [Image.open(next((collection / "masks" / part).glob(f"{scan.name}.*"))).convert("L") for part in parts]
+        reduce(ImageChops.lighter, masks).save(case / f"{name}.png", compress_level=1)
 
 
 def _copy_volume(scan: Scan, scenario: Scenario, collection: Path, case: Path) -> list[str]:

@@ -45,6 +45,9 @@ class Scenario:
     channel: str = "MR"
     patch: tuple[int, ...] | None = None
     """In place of the planned one."""
+    both_lungs: int = 0
+    """How many further X-rays have both lungs: as one outline if `joined`, and else apart."""
+    joined: bool = False
 
     def training_scans(self, data: Path, seed: int) -> list[Scan]:
         scans = []
@@ -58,6 +61,10 @@ class Scenario:
             chosen, patients[collection] = patients[collection][:count], patients[collection][count:]
             scans += [Scan(collection, scan.name, (structure,)) for scan in listed if scan.patient in chosen]
         further = patients[collection][: self.unlabelled]
+        lungs = ("lungs",) if self.joined else CHEST[:2]
+        scans += [Scan(collection, name, lungs) for name in patients[collection][::-1][: self.both_lungs]]
+        if self.both_lungs and not self.joined:
+            scans = [replace(scan, annotated=lungs) for scan in scans]
         return scans + [Scan(collection, scan.name, ()) for scan in listed if scan.patient in further]
 
     def scored_scans(self, data: Path, seed: int, split: str) -> list[Scan]:
@@ -111,6 +118,13 @@ def _trial(*counts: int, **options: Any) -> Scenario:
     return _chest(*counts, seeds=3, methods=(), further_methods=(), reduced=64, **options)
 
 
+def _lungs(joined: bool) -> Scenario:
+    """The same 14 X-rays. With `joined`, two have one side each and the others one outline for both."""
+    return _chest(
+        1, 1, structures=CHEST[:2], both_lungs=12, joined=joined, seeds=2, methods=("RAMP",), further_methods=()
+    )
+
+
 SCENARIOS: Mapping[str, Scenario] = {
     "chest-5": _chest(5, 5, 5, seeds=3, further_methods=("Vicinal", "Adversarial", "Full")),
     "chest-5-64px": _trial(5, 5, 5),
@@ -121,6 +135,8 @@ SCENARIOS: Mapping[str, Scenario] = {
     "chest-sites": _chest(
         labelled=[("montgomery", 5), ("shenzhen", 5), ("jsrt", 5)], methods=("stock", "Marginal", "RAMP")
     ),
+    "chest-unions": _lungs(joined=True),
+    "chest-sides": _lungs(joined=False),
     "heart": Scenario(HEART, [("acdc", 2)] * 3, seeds=3, further_methods=("Vicinal",), reduced=3),
     "heart-weak": Scenario(
         HEART, [("acdc", 2)] * 3, seeds=3, methods=("RAMP",), further_methods=("Vicinal",), reduced=3, weak_labels=True

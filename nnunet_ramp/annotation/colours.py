@@ -1,14 +1,18 @@
 """A structure has the same colour on every page and in every file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from colorsys import hsv_to_rgb
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _PALETTE = ("#e69f00", "#56b4e9", "#009e73", "#cc79a7", "#f0e442", "#d55e00", "#0072b2")
 
 
-def structure_colours(structures: Sequence[str]) -> dict[str, str]:
-    """Each structure's colour, such as '#e69f00'."""
+def structure_colours(structures: Sequence[str], unions: Iterable[str] = ()) -> dict[str, str]:
+    """Each structure's colour, such as '#e69f00'. Unions are grey, so that none passes for one of its parts."""
+    return _distinct(structures) | dict.fromkeys(unions, "#b0b0b0")
+
+
+def _distinct(structures: Sequence[str]) -> dict[str, str]:
     if len(structures) <= len(_PALETTE):
         return dict(zip(structures, _PALETTE, strict=False))
     # Steps of the golden ratio keep structures with neighbouring values far apart in hue.

@@ -43,7 +43,7 @@ class CaseRecord(_Frozen):
 
     source: str
     annotated: tuple[str, ...]
-    """Structures whose every voxel is marked. That includes those known to be absent, also by a weak label."""
+    """Structures and unions whose every voxel is marked, and those known to be absent, also by a weak label."""
     patient: int | None = None
     """Cases with the same number stay in one fold. None is a patient with no other case."""
     presence: dict[str, bool | SliceRange] = {}
@@ -80,8 +80,8 @@ class CaseRecord(_Frozen):
 
     def contradictions(self, scheme: LabelScheme, values: set[int]) -> tuple[list[str], list[str]]:
         """Of a label map with these values: the structures that it shows unlisted, and the marked ones it lacks."""
-        explained = {value for name in self.annotated for value in scheme.values[name]}
-        erased = [name for name in self.marked if values.isdisjoint(scheme.values[name])]
+        explained = {value for name in self.annotated for value in scheme.outlines[name]}
+        erased = [name for name in self.marked if values.isdisjoint(scheme.outlines[name])]
         unlisted = scheme.outlined_by(values - explained)
         return list(unlisted), erased
 
@@ -131,7 +131,7 @@ class AnnotationTable(_Frozen):
         if (stored := _stored(dataset_json)) is None:
             return None
         table = _validated(cls, _named(stored, listings) if is_nameless(dataset_json) else stored)
-        structures = LabelScheme.from_dataset_json(dataset_json).structures
+        structures = LabelScheme.from_dataset_json(dataset_json).outlines
         for case, record in table.cases.items():
             for name in (*record.annotated, *record.presence):
                 if name not in structures:

@@ -24,6 +24,11 @@ Size = Annotated[tuple[int, int] | None, typer.Option(metavar="ROWS COLUMNS", he
 AnyIntensity = Annotated[
     bool, typer.Option("--any-intensity", help="Accept scans that seem of another modality, scale or channel order.")
 ]
+_UNION = "lungs=left_lung,right_lung"
+Unions = Annotated[
+    list[str] | None,
+    typer.Option("--union", metavar="NAME=PARTS", help=f"One outline for several structures, such as {_UNION}."),
+]
 Meanings = Annotated[
     list[str] | None,
     typer.Option(
@@ -76,6 +81,7 @@ def merge(
     region: Annotated[
         list[str] | None, typer.Option(metavar="OUTER=INNER", help="A structure that is part of another.")
     ] = None,
+    union: Unions = None,
     patient: Patient = None,
     size: Size = None,
     any_intensity: AnyIntensity = False,
@@ -86,17 +92,13 @@ def merge(
     """Make one nnU-Net dataset from several, matching structures by name."""
     from nnunet_ramp.conversion.merge import merge
 
-    regions: dict[str, list[str]] = {}
-    for outer, inner in _pairs(region):
-        if not outer:
-            raise RampError(f"--region is '{inner}'. Write OUTER=INNER, such as liver=tumour.")
-        regions.setdefault(outer, []).append(inner)
     merged = merge(
         datasets,
         dataset,
         name=name,
         empty=dict(_pairs(empty)),
-        regions=regions,
+        regions=_parts("--region", region, "liver=tumour"),
+        unions=_parts("--union", union, _UNION),
         patient=patient,
         size=size,
         any_intensity=any_intensity,
@@ -117,6 +119,7 @@ def annotate(
             metavar="FILE", help="A presence table (CSV or xlsx): no is absent; yes or empty is not outlined."
         ),
     ] = None,
+    union: Unions = None,
     patient: Patient = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Renew an annotation table.")] = False,
     dry_run: DryRun = False,
@@ -129,6 +132,7 @@ def annotate(
         dataset,
         missing=dict(_pairs(missing)),
         table=table,
+        unions=_parts("--union", union, _UNION),
         patient=patient,
         overwrite=overwrite,
         dry_run=dry_run,
@@ -149,6 +153,16 @@ def fingerprint(dataset: DatasetId) -> None:
 def _pairs(options: list[str] | None) -> list[tuple[str, str]]:
     """Each NAME=VALUE. A bare value has the empty name."""
     return [(name.strip(), value.strip()) for name, _, value in (option.rpartition("=") for option in options or ())]
+
+
+def _parts(option: str, given: list[str] | None, example: str) -> dict[str, list[str]]:
+    """The parts of each whole, from options that may be repeated. A union's may also be joined by commas."""
+    parts: dict[str, list[str]] = {}
+    for whole, listed in _pairs(given):
+        if not whole:
+            raise RampError(f"{option} is '{listed}'. Write OUTER=INNER, such as {example}.")
+        parts.setdefault(whole, []).extend(map(str.strip, listed.split(",")) if option == "--union" else [listed])
+    return parts
 
 
 def _report(conversion: "Conversion", dry_run: bool) -> None:

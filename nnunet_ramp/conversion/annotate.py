@@ -1,20 +1,24 @@
 """An annotation table for an existing nnU-Net dataset, whose images and labels stay as they are."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
+from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.summary import ScanFacts, summarise
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord, SliceRange
+from nnunet_ramp.arguments import as_list
 from nnunet_ramp.conversion.case.annotation_status import Outline, weigh
+from nnunet_ramp.conversion.case.union_outlines import left_to_others, with_stored_unions
 from nnunet_ramp.conversion.convert import Conversion, with_remarks
 from nnunet_ramp.conversion.patients import group_numbers, patients_by_pattern, splits_keeping
 from nnunet_ramp.conversion.sources.presence_table import Cell, read_presence, weak_labels
 from nnunet_ramp.conversion.sources.source_case import Weak
+from nnunet_ramp.conversion.union_labels import republish, with_unions
 from nnunet_ramp.errors import Faults, RampError, blaming, some_of, suggestion
 from nnunet_ramp.imaging.channels import scan_signature
 from nnunet_ramp.imaging.formats.readers import PICTURES, read_header
@@ -28,7 +32,14 @@ from nnunet_ramp.storage.dataset.ct_window import (
     measure_intensity,
 )
 from nnunet_ramp.storage.dataset.profile import CaseProfile, intensities_of
-from nnunet_ramp.storage.dataset.publish import Description, case_digest, check_not_training, dataset_digest, redescribe
+from nnunet_ramp.storage.dataset.publish import (
+    REPLACED,
+    Description,
+    case_digest,
+    check_not_training,
+    dataset_digest,
+    redescribe,
+)
 from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, TABLE_FILE, OpenDataset
 from nnunet_ramp.storage.dataset.splits import SPLITS_FILE, make_splits
 from nnunet_ramp.storage.dataset.stored_layout import layout_of, with_reorienting_reader
@@ -53,6 +64,7 @@ def annotate(
     *,
     missing: str | Mapping[str, str] | None = None,
     table: Path | str | None = None,
+    unions: Mapping[str, Sequence[str]] | None = None,
     patient: str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -64,6 +76,9 @@ def annotate(
     or an empty cell is not annotated), or else what `missing` says: 'unknown' or 'absent', as one word or per
     structure. `patient` is a pattern on case names, such as '{patient}_frame*'.
 
+    `unions` gives the parts of each. A label with the name of a union loses its value, so that no model predicts it.
+    Only then do label files change, and the dataset is replaced as under `convert`'s `overwrite`.
+
     With no option, it takes over a table that was written or edited by hand, and keeps its case names out of
     `dataset.json`.
 
@@ -72,11 +87,13 @@ def annotate(
     """
     raw = OpenDataset.find_raw(dataset)
     found, stored = raw.dataset, raw.stored_table
-    structures, faults = raw.scheme.structures, Faults()
+    unions = {name: as_list(parts) for name, parts in (unions or {}).items()}
+    scheme = LabelScheme.from_dataset_json(with_unions(raw, unions))
+    structures, faults = scheme.structures, Faults()
     notes: list[str] = []
-    meanings = _meanings(missing, structures)
+    meanings = _meanings(missing, tuple(scheme.outlines))
     if stored is not None and not (overwrite or dry_run):
-        if missing or table or patient or raw.dataset_json[TABLE_KEY] == stored.nameless():
+        if missing or table or unions or patient or raw.dataset_json[TABLE_KEY] == stored.nameless():
             raise RampError(f"{found.name} has an annotation table. Pass --overwrite to renew it; a copy is kept.")
         return _restate(raw, stored)
     if not dry_run:
@@ -115,13 +132,16 @@ def annotate(
     records, ambiguous = {}, {}
     for case, content in contents.items():
         before = old.get(case)
-        empty = {name: _meaning(name, cells.get(case, {}), meanings, before) for name in structures}
+        outlines = with_stored_unions(content.outlines, raw.scheme, before.annotated if before else ())
+        drawn = [name for name, outline in outlines.items() if outline.box]
+        empty = {name: _meaning(name, cells.get(case, {}), meanings, before) for name in scheme.outlines}
+        empty |= dict.fromkeys(left_to_others(scheme, drawn), "unknown")
         weak = {
             name: label
             for name, label in (before.presence if before else {}).items()
             if name not in cells.get(case, {})
         }
-        known_now, ambiguous[case] = weigh(case, raw.scheme, content.outlines, weak | content.weak, empty, faults)
+        known_now, ambiguous[case] = weigh(case, scheme, outlines, weak | content.weak, empty, faults)
         if before is not None:
             # A weak label alone is no mask, and does not make the case one to validate on.
             known_now["empty"] = [n for n in known_now["empty"] if n in before.outlined or n not in before.annotated]
@@ -132,7 +152,7 @@ def annotate(
             model_labelled=tuple(n for n in (before.model_labelled if before else ()) if n in known_now["annotated"]),
             **known_now,
         )
-    _check(found, structures, records, ambiguous, faults)
+    _check(found, scheme, records, ambiguous, faults)
 
     new = AnnotationTable(
         cases=records,
@@ -154,8 +174,13 @@ def annotate(
     if not dry_run:
         intensities = [content.intensity for content in contents.values() if content.intensity]
         profiles = [content.profile.of_only(records[case].scored) for case, content in contents.items()]
-        redescribe(raw, Description(raw.dataset_json, new, splits, intensities, profiles).files())
-    return Conversion(found, new, splits, with_remarks(summarise(new, structures, splits, facts), notes))
+        description = Description(with_unions(raw, unions), new, splits, intensities, profiles)
+        if structures == raw.scheme.structures:
+            redescribe(raw, description.files())
+        else:
+            new = republish(raw, description).table
+            notes.append(f"Labels were renumbered. The old dataset, with any labelsTs and results, is in {REPLACED}/")
+    return Conversion(found, new, splits, with_remarks(summarise(new, list(scheme.outlines), splits, facts), notes))
 
 
 def _restate(raw: OpenDataset, table: AnnotationTable) -> Conversion:
@@ -164,7 +189,7 @@ def _restate(raw: OpenDataset, table: AnnotationTable) -> Conversion:
     redescribe(raw, {name: content for name, content in files.items() if name != SPLITS_FILE})
     notes = [f"The table is in {TABLE_FILE}, and dataset.json has a copy without the case names. No label was read"]
     return Conversion(
-        raw.dataset, table, splits, with_remarks(summarise(table, raw.scheme.structures, splits, {}), notes)
+        raw.dataset, table, splits, with_remarks(summarise(table, list(raw.scheme.outlines), splits, {}), notes)
     )
 
 
@@ -237,18 +262,18 @@ def _read(raw: OpenDataset, case: str, cells: Mapping[str, Cell], fingerprint: b
 
 def _check(
     dataset: Dataset,
-    structures: tuple[str, ...],
+    scheme: LabelScheme,
     records: Mapping[str, CaseRecord],
     ambiguous: Mapping[str, list[str]],
     faults: Faults,
 ) -> None:
-    gaps = {name: [case for case, names in ambiguous.items() if name in names] for name in structures}
+    gaps = {name: [case for case, names in ambiguous.items() if name in names] for name in scheme.outlines}
     if any(gaps.values()):
         listing = "\n".join(f"  {name}: {some_of(cases)}" for name, cases in gaps.items() if cases)
         faults.append(
             f"Some cases of {dataset.name} hold no voxel of a structure:\n{listing}\nSay what that means with "
             "--missing unknown (nobody outlined it), --missing absent (really not there), or per case with --table."
         )
-    elif never := [name for name in structures if not any(name in record.outlined for record in records.values())]:
+    elif never := [name for name in scheme.values if not any(name in record.outlined for record in records.values())]:
         faults.append(f"No case annotates {some_of(never)}. Remove it from dataset.json, or add cases that do.")
     faults.raise_any()

@@ -37,7 +37,10 @@ def check_coverage(config: Sources, outcomes: Sequence[Outcome], faults: Faults,
     marked = outlined | {name for record in records for name in record.marked}
     outlined |= {name for record in records for name in record.outlined}
     if never := [name for name in config.structures if name not in outlined]:
-        faults.append(f"No case annotates {some_of(never, 200)}. Add a source that does, or shorten `structures`.")
+        joined = " A union does not show where its parts divide." * bool(config.unions)
+        faults.append(
+            f"No case annotates {some_of(never, 200)}.{joined} Add a source that does, or shorten `structures`."
+        )
     elif not marked:
         faults.append("Every mask is empty, so there is nothing to learn. Check the masks and `map`.")
     elif never := [name for name in config.structures if name not in marked]:
@@ -59,7 +62,7 @@ def _check_values(
             f"Source {source} needs a `map`, such as map = {{ {config.structures[0]} = 1 }}. "
             f"Its label files hold: {listing}."
         )
-        return set(config.structures)
+        return set(config.outlines)
     unmapped = Counter(value for case, values in read for value in set(values).difference([case.ignore], case.keys))
     if unmapped:
         listing = some_of((f"{value} (in {unmapped[value]})" for value in found if value in unmapped), 200)

@@ -11,6 +11,7 @@ from typing import Any
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.summary import summarise
 from nnunet_ramp.annotation.table import AnnotationTable
+from nnunet_ramp.annotation.unions import UNIONS_KEY
 from nnunet_ramp.atomic import write_text
 from nnunet_ramp.conversion.case.writer import Outcome, Store
 from nnunet_ramp.conversion.checks import check_coverage, check_outcomes
@@ -178,7 +179,7 @@ class _Converted:
 
     def summary(self, splits: Splits) -> str:
         facts = {case: own.outcome.facts for case, own in self.cases.items() if own.outcome.facts}
-        return with_remarks(summarise(self.table, self.config.structures, splits, facts), self.survey.notes)
+        return with_remarks(summarise(self.table, self.config.outlines, splits, facts), self.survey.notes)
 
     def write_records(self, folder: Path, beside: Path, history: History) -> None:
         """The files that tell where the cases came from. `beside` is where the sources' paths start."""
@@ -285,6 +286,8 @@ def _dataset_json(config: Sources, scheme: LabelScheme, layout: Layout) -> dict[
     }
     if scheme.has_regions:
         content["regions_class_order"] = [config.value(name) for name in scheme.structures]
+    if scheme.unions:
+        content[UNIONS_KEY] = {name: list(parts) for name, parts in scheme.unions.items()}
     if layout.reader is not None:
         content[READER_KEY] = layout.reader
     return content

@@ -20,6 +20,7 @@ def merge(
     name: str = "Merged",
     empty: str | Mapping[str, str] | None = None,
     regions: Mapping[str, str | Sequence[str]] | None = None,
+    unions: Mapping[str, str | Sequence[str]] | None = None,
     patient: str | None = None,
     size: tuple[int, int] | None = None,
     any_intensity: bool = False,
@@ -27,7 +28,7 @@ def merge(
     dry_run: bool = False,
     workers: int | None = None,
 ) -> Conversion:
-    """`convert` with each dataset as a source. Structures match by name, and the datasets' regions carry over.
+    """`convert` with each dataset as a source. Structures match by name, and regions and unions carry over.
 
     The options mean what they do in a sources file, and apply to every dataset.
 
@@ -41,9 +42,11 @@ def merge(
         raise RampError(f"Dataset {dataset_id} is one of those to merge, which stay as they are. Choose a new id.")
     structures: dict[str, str] = {}
     inside = {outer: as_list(inner) for outer, inner in (regions or {}).items()}
+    joined = _unions_of(found, unions or {})
     held = []
     for raw in found:
-        ours = {name: structures.setdefault(plain(name), name) for name in raw.scheme.structures}
+        own = [name for name in raw.scheme.structures if plain(name) not in joined]
+        ours = {name: structures.setdefault(plain(name), name) for name in own}
         held.append(set(ours.values()))
         if len(held[-1]) < len(ours):
             raise RampError(f"{raw.folder.name} has labels that differ only in spelling. Use `convert` with a `map`.")
@@ -64,12 +67,25 @@ def merge(
         "channels": found[0].channels,
         "structures": list(structures.values()),
         "regions": inside,
+        "unions": {name: [structures.get(plain(part), part) for part in parts] for name, parts in joined.values()},
         "size": size,
         "sources": {
             source: {"nnunet": raw.folder.as_posix(), **settings} for source, raw in zip(names, found, strict=True)
         },
     }
     return convert(content, dataset_id, overwrite=overwrite, dry_run=dry_run, workers=workers)
+
+
+def _unions_of(
+    datasets: Sequence[OpenDataset], given: Mapping[str, str | Sequence[str]]
+) -> dict[str, tuple[str, list[str]]]:
+    """Each union's name and parts, by its plain name."""
+    unions: dict[str, tuple[str, list[str]]] = {}
+    for name, parts in (item for each in (given, *(raw.scheme.unions for raw in datasets)) for item in each.items()):
+        _, earlier = unions.setdefault(plain(name), (name, as_list(parts)))
+        if set(map(plain, earlier)) != set(map(plain, as_list(parts))):
+            raise RampError(f"The union {name} has different parts in different datasets. Use `convert` with a `map`.")
+    return unions
 
 
 def _check_distinct(hierarchy: Hierarchy, structures: Sequence[str], held: Sequence[set[str]]) -> None:
@@ -86,7 +102,10 @@ def _check_distinct(hierarchy: Hierarchy, structures: Sequence[str], held: Seque
             )
         else:
             whole, part = (first, second) if side_of(second) else (second, first)
-            faults.append(f"{part} may be a part of {whole}. If so, pass --region {shlex.quote(f'{whole}={part}')}.")
+            faults.append(
+                f"{part} may be a part of {whole}. If the other structures fill {whole}, name each of them, as in "
+                f"--union {shlex.quote(f'{whole}={part}')}. If not, pass --region {shlex.quote(f'{whole}={part}')}."
+            )
     faults.raise_any(
         "As separate classes they would compete for the same voxels. If they really are separate, use `convert` with "
         "a sources file that lists each. Nothing was written."

@@ -17,6 +17,7 @@ from nnunet_ramp.imaging.names import file_name, has_wildcard, plain
 
 _CHANNELS = {"PT": "PET", "CR": "XR", "DX": "XR", "RG": "XR", "": "image"}
 _RARE = 0.05
+_NO_SIDE = "names no side. If it covers both, declare it under `unions`"
 _REASONS = {"target": "holds other structures", "helper": "looks like a margin or a helper", "other": "is rare"}
 
 
@@ -63,9 +64,7 @@ def draft_sources(index: DicomIndex, groups: Sequence[NameGroup], beside: Path) 
             "# To use one of these, remove its # and add it to `structures`, or move its names up.",
         ]
         for group in left:
-            reason = (
-                "names no side" if _is_either_side(group, sided) else _REASONS.get(group.structure.kind, "left out")
-            )
+            reason = _NO_SIDE if _is_either_side(group, sided) else _REASONS.get(group.structure.kind, "left out")
             lines.append(f"# {_entry(group)}, {reason}")
     return "".join(f"{printable(line)}\n" for line in lines)
 

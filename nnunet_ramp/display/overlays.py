@@ -28,9 +28,11 @@ def outlines(
     scheme: LabelScheme, label_slice: NDArray[Any], structures: Iterable[str] | None = None
 ) -> list[tuple[str, NDArray[np.bool_]]]:
     """Colour and mask of each structure in a slice. A region includes those inside it, and is drawn before them."""
-    colour = structure_colours(scheme.structures)
-    names = sorted(scheme.structures if structures is None else structures, key=lambda name: -len(scheme.values[name]))
-    return [(colour[name], np.isin(label_slice, scheme.values[name])) for name in names]
+    colour = structure_colours(scheme.structures, scheme.unions)
+    names = sorted(
+        scheme.structures if structures is None else structures, key=lambda name: -len(scheme.outlines[name])
+    )
+    return [(colour[name], np.isin(label_slice, scheme.outlines[name])) for name in names]
 
 
 def draw_slice(

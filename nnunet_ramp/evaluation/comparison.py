@@ -48,12 +48,16 @@ class Comparison:
     overall: Difference
 
 
-def compare_scores(first: Sequence[CaseScore], second: Sequence[CaseScore], structures: Sequence[str]) -> Comparison:
-    """Both hold the same cases and structures, in the same order."""
+def compare_scores(
+    first: Sequence[CaseScore], second: Sequence[CaseScore], structures: Sequence[str], averaged: Sequence[str]
+) -> Comparison:
+    """Both hold the same cases and structures, in the same order. The overall difference is that of the `averaged`."""
     pairs = [Pair(*scores) for scores in zip(first, second, strict=True)]
     by_structure = {name: [pair for pair in pairs if pair.first.structure == name] for name in structures}
     differences = {name: _difference(found) for name, found in by_structure.items() if found}
-    return Comparison(tuple(pairs), differences, _difference(pairs))
+    return Comparison(
+        tuple(pairs), differences, _difference([pair for pair in pairs if pair.first.structure in averaged])
+    )
 
 
 def _difference(pairs: Sequence[Pair]) -> Difference:

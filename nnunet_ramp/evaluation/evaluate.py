@@ -90,7 +90,7 @@ def evaluate(
     reader = CaseReader(opened.dataset_json, true.files[cases[0]])
     some_lack_spacing = any(true.records[case].spacing is None for case in cases)
     scorer = _Scorer(reader, true, references is None, distances, voxels, tolerance, some_lack_spacing)
-    structures, scores = reader.scheme.structures, scorer.score(first, cases)
+    structures, scores = tuple(reader.scheme.outlines), scorer.score(first, cases)
     by_structure: dict[str, list[CaseScore]] = {name: [] for name in structures}
     by_source: dict[str, dict[str, list[CaseScore]]] = defaultdict(lambda: defaultdict(list))
     for each in scores:
@@ -98,6 +98,10 @@ def evaluate(
         by_source[each.source][each.structure].append(each)
     if unscored := [name for name, found in by_structure.items() if not found]:
         notes.append(f"Not scored and left out of the mean, since no case here annotates it: {some_of(unscored, 30)}.")
+    # A union's voxels are its parts', and would count twice.
+    averaged = [name for name in reader.scheme.structures if by_structure[name]] or structures
+    if unions := [name for name in structures if by_structure[name] and name not in averaged]:
+        notes.append(f"Unions, which have their own rows and are left out of the mean: {some_of(unions, 30)}.")
     evaluation = Evaluation(
         scores=scores,
         structures={name: group_score(found) for name, found in by_structure.items()},
@@ -105,7 +109,7 @@ def evaluate(
             source: {name: group_score(found[name]) for name in structures if name in found}
             for source, found in sorted(by_source.items())
         },
-        overall=group_score(scores),
+        overall=group_score([each for each in scores if each.structure in averaged]),
         tolerance=tolerance,
         predictions={case: first.files[case] for case in cases},
         references={case: true.files[case] for case in cases},
@@ -113,7 +117,8 @@ def evaluate(
         notes=tuple(notes),
     )
     if second is not None:
-        evaluation = replace(evaluation, comparison=compare_scores(scores, scorer.score(second, cases), structures))
+        comparison = compare_scores(scores, scorer.score(second, cases), structures, averaged)
+        evaluation = replace(evaluation, comparison=comparison)
     if output is not None:
         save_evaluation(evaluation, Path(output))
     return evaluation
@@ -177,9 +182,9 @@ class _Scorer:
             for unit, spacing in spacings.items():
                 # Most structures are small, and a dataset may have a hundred.
                 box = enclosing(
-                    [by_value[value - 1] for by_value in boxes for value in scheme.values[name]], len(spacing)
+                    [by_value[value - 1] for by_value in boxes for value in scheme.outlines[name]], len(spacing)
                 )
-                predicted, true = (np.isin(values[box], scheme.values[name], kind="sort") for values in maps)
+                predicted, true = (np.isin(values[box], scheme.outlines[name], kind="sort") for values in maps)
                 ignored = None if scheme.ignore is None else maps[1][box] == scheme.ignore
                 measured[unit] = measure_distances(predicted, true, spacing, self.tolerance, ignored, maps[1].shape)
             found.append(CaseScore(case, record.source, record.patient_key(case), name, overlap, measured))

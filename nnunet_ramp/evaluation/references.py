@@ -121,7 +121,8 @@ def _dataset_json_in(folder: Path) -> dict[str, Any] | None:
 
 
 def _check_same_labels(folder: Path, *schemes: LabelScheme) -> None:
-    theirs, ours = (dict(scheme.values) for scheme in schemes)
+    shared = schemes[0].unions.keys() & schemes[1].unions.keys()
+    theirs, ours = ({**own.values, **{name: {*own.outlines[name]} for name in shared}} for own in schemes)
     if theirs != ours:
         raise RampError(
             f"{folder / 'dataset.json'} numbers its structures {theirs}, and the dataset numbers them {ours}. "

@@ -74,7 +74,7 @@ class Evaluation:
 
     scores: tuple[CaseScore, ...]
     structures: Mapping[str, GroupScore]
-    """Every structure of the dataset. One that no case scores has `cases == 0` and NaN."""
+    """Every structure and union of the dataset. One that no case scores has `cases == 0` and NaN."""
     sources: Mapping[str, Mapping[str, GroupScore]]
     """By source, then by each structure that is scored there."""
     overall: GroupScore

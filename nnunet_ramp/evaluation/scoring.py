@@ -22,7 +22,7 @@ class ScoredCase:
     prediction: StoredLabels
     reference: StoredLabels
     overlaps: dict[str, Overlap]
-    """Of the structures that the case is scored on."""
+    """Of the structures and unions that the case is scored on."""
 
 
 def score_cases(
@@ -45,7 +45,7 @@ def score_cases(
             )
         found, scored = (
             overlaps(change(prediction.values), reference.values, reader.scheme),
-            references.records[case].scored,
+            reader.scheme.with_implied_unions(references.records[case].scored),
         )
         return keep(ScoredCase(case, prediction, reference, {name: found[name] for name in found if name in scored}))
 

@@ -16,11 +16,11 @@ def stock_may_score(
     """
 
     def complete(case: str) -> bool:
-        return set(table.cases[case].scored) == set(structures)
+        return set(table.cases[case].scored) >= set(structures)
 
     shown = set(filter(complete, validation))
     validated = table.cases.keys() - set(never_validated)
     # In a fully annotated cross-validation, a fold without a rare structure still counts its false positives.
     witnesses = validated if all(map(complete, validated)) else shown
     held = {name for case in witnesses for name in table.cases[case].marked}
-    return shown if held == set(structures) else set()
+    return shown if held >= set(structures) else set()

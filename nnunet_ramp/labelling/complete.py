@@ -65,7 +65,7 @@ def complete(
     new = check_destination(new_id, name, overwrite=overwrite, ct=has_ct)
     opened.check_cases_listed()
     scheme, structures = opened.scheme, opened.scheme.structures
-    unfinished = [case for case in cases if set(table.cases[case].annotated) != set(structures)]
+    unfinished = [case for case in cases if not scheme.is_complete(table.cases[case].annotated)]
     if not unfinished:
         raise RampError(f"Every case of {old.name} is annotated for every structure, so there is nothing to fill in.")
     choice = choose_models(old, as_list(configurations), trainer, plans, as_list(folds), checkpoint)
@@ -88,7 +88,7 @@ def complete(
             record, (image, properties, given) = table.cases[case], opened.read_case(case)
             labels = OpenLabels(given.values, record, scheme, dataset_json.get("regions_class_order", ()))
             prediction = predictor.predict(image, properties["spacing"], labels.decide)
-            result = prediction.labels
+            result, guessed = labels.settled(prediction.labels, properties["spacing"])
             for step in steps:
                 result = labels.accept(result, keep_largest(result, **step))
             reader.write(folder / "labelsTr" / f"{case}{ending}", result, given.properties)
@@ -96,9 +96,8 @@ def complete(
             for structure in labels.missing:
                 voxels = sum(counts[value] for value in scheme.values[structure])
                 expected = structure in always_there or structure in record.presence
-                found.append(
-                    Filled(structure, voxels, 1.0 if expected and not voxels else prediction.doubts[structure])
-                )
+                lost = structure in guessed or (expected and not voxels)
+                found.append(Filled(structure, voxels, 1.0 if lost else prediction.doubts[structure]))
             return found
 
         filled = dict(zip(unfinished, map_cases(fill, unfinished, "Predicting", workers=1), strict=True))
@@ -136,7 +135,7 @@ def _copy_case(case: str, files: CaseFiles, folder: Path, ending: str) -> None:
 def _completed(record: CaseRecord, filled: Sequence[Filled], structures: tuple[str, ...]) -> CaseRecord:
     return record.model_copy(
         update={
-            "annotated": structures,
+            "annotated": tuple(dict.fromkeys([*structures, *record.annotated])),
             "model_labelled": (*record.model_labelled, *(each.structure for each in filled)),
             "empty": (*record.empty, *(each.structure for each in filled if not each.voxels)),
         }

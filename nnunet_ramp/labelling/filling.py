@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import CaseRecord, SliceRange
@@ -35,7 +36,7 @@ class OpenLabels:
         membership = self.scheme.membership()
         size = len(membership)
         changes = np.zeros((max(size, (self.scheme.ignore or 0) + 1), size), bool)
-        keeps_given = (membership[:, None] <= membership[None]).all(axis=2)
+        keeps_given = (membership[:, None] <= membership[None]).all(axis=2) | (not self.scheme.has_regions)
         changes[:size] = self.scheme.possible_values(self.record.annotated) & keeps_given
         return changes
 
@@ -60,13 +61,37 @@ class OpenLabels:
             accepted[(changed == value) & self.allows(value, [slice(None)] * 3)] = value
         return accepted
 
+    def settled(self, filled: Labels, spacing: Sequence[float]) -> tuple[Labels, list[str]]:
+        """Voxels of a union in which the model gave none of its parts a chance take the nearest part.
+
+        Also returns the parts of each union in which it found none at all. That one keeps its stand-in.
+        """
+        guessed: list[str] = []
+        for value, box in enumerate(ndimage.find_objects(self.given, len(self.scheme.values)), 1):
+            if box is None or value not in self._open_values:
+                continue
+            area, inside = filled[box], self.given[box] == value
+            holes, found = inside & (area == 0), inside & (area > 0)
+            if not found.any():
+                area[holes] = value
+                guessed += [self.scheme.structures[part - 1] for part in np.flatnonzero(self._changes[value])]
+            elif holes.any():
+                nearest = ndimage.distance_transform_edt(~found, spacing, return_distances=False, return_indices=True)
+                area[holes] = area[tuple(nearest[:, holes])]
+        return filled, guessed
+
+    @cached_property
+    def _open_values(self) -> list[int]:
+        """Without regions, those of the missing structures. The given labels hold one only as a union's stand-in."""
+        return [] if self.scheme.has_regions else [self.scheme.values[name][0] for name in self.missing]
+
     def _choose_likeliest(self, piece: Piece) -> tuple[Labels, Piece]:
-        filled = self.given[piece.box].copy()
-        open_values = {self.scheme.values[name][0] for name in self.missing}
-        beliefs, highest = np.zeros_like(piece.probabilities), piece.probabilities[0].copy()
+        in_union = np.isin(given := self.given[piece.box], self._open_values)
+        filled = given * ~in_union
+        beliefs, highest = np.zeros_like(piece.probabilities), piece.probabilities[0] * ~in_union
         beliefs[0] = highest + np.finfo(np.float32).tiny
         for row, value in enumerate(piece.outputs.tolist()):
-            if value in open_values:
+            if value in self._open_values:
                 beliefs[row] = piece.probabilities[row] * self.allows(value, piece.box)
                 wins = beliefs[row] > highest
                 filled[wins], highest[wins] = value, beliefs[row][wins]

@@ -17,7 +17,7 @@ class Coverage:
 
 def coverage(scans: Scans) -> dict[str, dict[str, Coverage]]:
     """By structure, then by source."""
-    found: dict[str, dict[str, Coverage]] = {name: {} for name in scans.scheme.structures}
+    found: dict[str, dict[str, Coverage]] = {name: {} for name in scans.scheme.outlines}
     for source, cases in scans.table.sources.items():
         records = [scans.table.cases[case] for case in cases]
         for name in found:

@@ -31,7 +31,7 @@ def write_page(template: str, path: Path, scans: Scans, **content: Any) -> Path:
         path,
         dataset=scans.dataset.name,
         sources=scans.table.sources,
-        colours=structure_colours(scans.scheme.structures),
+        colours=structure_colours(scans.scheme.structures, scans.scheme.unions),
         scheme=scans.scheme,
         coverage=coverage(scans),
         **content,

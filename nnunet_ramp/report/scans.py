@@ -42,7 +42,7 @@ class Scans(OpenDataset):
         return found.values, axes_of(found.properties)
 
     def mask(self, labels: NDArray[Any], *structures: str) -> NDArray[np.bool_]:
-        return np.isin(labels, [value for name in structures for value in self.scheme.values[name]], kind="sort")
+        return np.isin(labels, [value for name in structures for value in self.scheme.outlines[name]], kind="sort")
 
     def ignored(self, labels: Labels) -> NDArray[np.bool_]:
         return np.zeros(labels.shape, bool) if self.scheme.ignore is None else labels == self.scheme.ignore

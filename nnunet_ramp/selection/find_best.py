@@ -119,7 +119,7 @@ def find_best(
 def _competing(opened: OpenDataset, models: list[Model], named: bool) -> tuple[list[Model], list[str]]:
     """A stock model can learn to draw only each source's own structure, and would win, as no score shows that."""
     table, scheme = opened.stored_table, opened.scheme
-    partial = table and any(set(each.annotated) != set(scheme.structures) for each in table.cases.values())
+    partial = table and not all(scheme.is_complete(each.annotated) for each in table.cases.values())
     misled = [model for model in models if partial and not model.heeded_table]
     reason = "has learnt that unannotated structures are background, which these scores cannot show"
     if named:

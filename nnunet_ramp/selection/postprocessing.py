@@ -115,7 +115,7 @@ def _blind_spot(step: Step, scheme: LabelScheme, validated: set[str], records: M
     if unseen := [name for name in scheme.structures if name in step.touched(scheme) - validated]:
         return f"no validation case holds {some_of(unseen)}, so harm to it would go unseen"
     # A model may predict only each source's own structure. This step then looks harmless, until a scan gets several.
-    if step.name == FOREGROUND and any(len(record.scored) < len(scheme.structures) for record in records.values()):
+    if step.name == FOREGROUND and not all(scheme.is_complete(record.scored) for record in records.values()):
         return "partly annotated cases cannot show that the structures touch"
     return None
 

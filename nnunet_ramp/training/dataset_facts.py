@@ -7,6 +7,7 @@ import numpy as np
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.sides import named_for_a_side
+from nnunet_ramp.annotation.unions import covered
 from nnunet_ramp.recipe.adaptation import DatasetFacts
 from nnunet_ramp.training.data.preprocessed import Case
 
@@ -19,7 +20,8 @@ def facts_of(
     """`configuration` is nnU-Net's manager."""
     patch, dimensions = configuration.patch_size, len(configuration.patch_size)
     labelled = [case for case in training if case.record.outlined]
-    complete = sum(len(set(case.record.annotated)) == len(scheme.structures) for case in labelled)
+    complete = sum(scheme.is_complete(case.record.annotated) for case in labelled)
+    shown = [len(covered(case.record.annotated, scheme.unions)) for case in labelled]
     return DatasetFacts(
         fully_labelled=complete,
         partly_labelled=len(labelled) - complete,
@@ -31,7 +33,7 @@ def facts_of(
         ),
         regions=scheme.has_regions,
         cascade=configuration.previous_stage_name is not None,
-        annotated_share=float(np.mean([len(case.record.annotated) for case in labelled])) / len(scheme.structures),
+        annotated_share=float(np.mean(shown)) / len(scheme.structures),
         batches_per_pass=sum(_patches_in(case, patch) for case in training) / configuration.batch_size,
     )
 

@@ -29,8 +29,9 @@ def case(key, annotated, presence=None, spans=None, lies=(0.0, 1.0), first_half=
     return Case(key, record, frame, dict.fromkeys(record.outlined, location) if lies else {}, spans or {})
 
 
-def donors(base, others, patch=WHOLE, structures=("a", "b"), **settings):
-    pool = DonorPool(Vicinal(**settings), [base, *others], structures)
+def donors(base, others, patch=WHOLE, structures=("a", "b"), unions=(), **settings):
+    scheme = LabelScheme({name: (value,) for value, name in enumerate(structures, 1)}, unions=dict(unions))
+    pool = DonorPool(Vicinal(**settings), [base, *others], scheme)
     draws = [pool.draw(base, *patch, np.random.default_rng(seed)) for seed in range(20)]
     return {tuple((donor.case.key, tuple(sorted(donor.structures))) for donor in draw) for draw in draws}
 
@@ -44,6 +45,18 @@ def test_thirty_structures_take_no_more_cases_than_the_cap():
 def test_one_case_supplies_all_that_it_annotates():
     expected = {(("base", ("a",)), ("both", ("b", "c")))}
     assert donors(case("base", ("a",)), [case("both", ("a", "b", "c"))], structures="abc") == expected
+
+
+def test_a_union_supplies_all_its_parts_or_none():
+    cases = [case("both", ("ab",)), case("a", ("a",)), case("b", ("b",)), case("c", ("c",))]
+
+    def suppliers(base):
+        draws = donors(base, [own for own in cases if own != base], structures="abc", unions={"ab": ("a", "b")})
+        return {frozenset(key for key, _ in draw) for draw in draws}
+
+    assert suppliers(cases[0]) == {frozenset({"both", "c"})}
+    assert suppliers(cases[1]) == {frozenset("abc")}
+    assert suppliers(cases[3]) == {frozenset({"both", "c"}), frozenset("abc")}
 
 
 def test_the_base_case_supplies_what_is_known_to_be_absent():
@@ -80,6 +93,9 @@ def test_masks_tell_whether_a_structure_is_one_sided(halves, one_sided):
     assert facts_of(cases, cases, LabelScheme({"a": (1,)}), flat).one_sided == one_sided
 
 
+UNMIXED = DEFAULT.model_copy(update={"vicinal": None})
+
+
 class KeysOnly:
     """Stands in for reading files, so that a thousand cases need no preprocessing."""
 
@@ -92,7 +108,7 @@ class KeysOnly:
 def test_half_of_the_samples_are_labelled_with_eight_labelled_cases_in_a_thousand(foreground):
     np.random.seed(0)
     cases = [case("labelled", ("a",))] * 8 + [case("unlabelled", ())] * 992
-    loader = TrainingLoader(KeysOnly(), cases, LabelScheme({"a": (1,)}), foreground, DEFAULT)
+    loader = TrainingLoader(KeysOnly(), cases, LabelScheme({"a": (1,)}), foreground, UNMIXED)
 
     def share(progress, beginning):
         loader.progress.fill_(progress)
@@ -106,7 +122,7 @@ def test_half_of_the_samples_are_labelled_with_eight_labelled_cases_in_a_thousan
 
 
 @pytest.mark.parametrize(
-    ("recipe", "share"), [(Recipe(), 4 / 104), (Recipe(balance=Balance(power=0.5)), 2 / 12), (DEFAULT, 1 / 2)]
+    ("recipe", "share"), [(Recipe(), 4 / 104), (Recipe(balance=Balance(power=0.5)), 2 / 12), (UNMIXED, 1 / 2)]
 )
 def test_the_cases_of_a_rare_structure_are_drawn_more_often(recipe, share):
     np.random.seed(0)

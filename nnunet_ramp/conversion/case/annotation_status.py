@@ -36,9 +36,9 @@ def weigh(
 ) -> tuple[dict[str, Any], list[str]]:
     """The record's `annotated`, `empty` and `presence`, and the structures whose empty outline is ambiguous."""
     annotated, without_voxel, ambiguous = [], [], []
-    for name in scheme.structures:
+    for name in scheme.outlines:
         label = weak.get(name)
-        inner = [name, *scheme.hierarchy.inside(name)]
+        inner = [name] if name in scheme.unions else [name, *scheme.hierarchy.inside(name)]
         boxes = [box for other in inner if other in outlines and (box := outlines[other].box)]
         meaning = outlines[name].meaning(label, empty.get(name)) if name in outlines else "unknown"
         said = f"The weak label of {name} in {case} says"

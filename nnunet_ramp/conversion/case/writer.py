@@ -13,6 +13,7 @@ from nnunet_ramp.annotation.table import CaseRecord, SliceRange
 from nnunet_ramp.conversion.case.annotation_status import Outline, weigh
 from nnunet_ramp.conversion.case.outlines import CaseOutlines, MaskEdge
 from nnunet_ramp.conversion.case.painting import Canvas
+from nnunet_ramp.conversion.case.union_outlines import left_to_others, paint_unions
 from nnunet_ramp.conversion.drafts.returned import CaseDrafts
 from nnunet_ramp.conversion.sources.schema import Sources
 from nnunet_ramp.conversion.sources.source_case import SourceCase
@@ -85,8 +86,8 @@ class Store:
         def scaled(patch: Patch) -> Patch:
             return patch if canvas.labels.shape == shape else scale(patch, shape, canvas.labels.shape)
 
-        outlines, kept = {}, []
-        for name in self.scheme.structures:
+        outlines, kept, unions = {}, [], {}
+        for name in self.scheme.outlines:
             with outcome.faults.gathering():
                 if (drawn := drafts.by_a_person(name, files.draw(name))) is None:
                     continue
@@ -100,16 +101,21 @@ class Store:
                 if meaning in _FATES:
                     files.notes.add(f"Outlines of {name} that lack a part, {_FATES[meaning]}")
                 with blaming(case.file_of(name)):
-                    if name in kept:
+                    if name in self.scheme.unions:
+                        unions[name] = scaled(patch)
+                    elif name in kept:
                         canvas.paint(name, scaled(patch))
                     elif around := [outer for outer in kept if name in self.config.inside(outer)]:
                         canvas.absorb(around[-1], scaled(patch))
+        drawn_names = [name for name in kept if outlines[name].box]
+        empty |= {name: "unknown" for name in left_to_others(self.scheme, drawn_names) if name not in drawn_names}
+        known, outcome.ambiguous = weigh(case.name, self.scheme, outlines, case.weak, empty, outcome.faults)
+        known["annotated"] = paint_unions(canvas, unions, known["annotated"], self.scheme, files.notes)
         if case.ignore and self.scheme.ignore and (patch := files.draw_values([case.ignore])):
             with blaming(next(iter(case.labels))):
                 patch = scaled(patch)
             canvas.labels[patch.box][patch.voxels] = self.scheme.ignore
         outcome.overlaps, outcome.edges = canvas.overlaps, files.edges
-        known, outcome.ambiguous = weigh(case.name, self.scheme, outlines, case.weak, empty, outcome.faults)
         known["annotated"] = drafts.fill(canvas.labels, known["annotated"], self.scheme, scaled)
         outcome.notes |= files.notes
         spacing = (pixel_spacing(header.grid) or case.spacing) if header.grid.is_2d else None

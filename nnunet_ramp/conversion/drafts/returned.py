@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import SliceRange
+from nnunet_ramp.annotation.unions import covered
 from nnunet_ramp.conversion.drafts.folder import read_returned
 from nnunet_ramp.conversion.drafts.records import is_unchanged
 from nnunet_ramp.conversion.sources.schema import Sources
@@ -73,7 +74,7 @@ class CaseDrafts:
         """Paint the untouched drafts wherever they change no other outline. Returns all that is annotated then."""
         membership, known = scheme.membership(), list(annotated)
         for name in scheme.structures:
-            if name in known or name not in self._untouched or not self._fits_weak_label(name):
+            if name in covered(known, scheme.unions) or name not in self._untouched or not self._fits_weak_label(name):
                 continue
             patch, value, free = scaled(self._untouched[name]), self._config.value(name), np.zeros(256, bool)
             free[: len(membership)] = scheme.possible_values(known)[:, value] & (membership <= membership[value]).all(1)
@@ -83,7 +84,7 @@ class CaseDrafts:
                 known.append(name)
                 self.model_labelled.add(name)
                 self._notes.add(f"Drafts of {name} that nobody changed by more than a voxel, kept as model-labelled")
-        return [name for name in scheme.structures if name in known]
+        return [name for name in scheme.outlines if name in known]
 
     def _correction(self, name: str) -> Drawn | None:
         was_drafted = any(draft.structure == name for draft in self._written.drafts)
@@ -100,7 +101,8 @@ class CaseDrafts:
     def _is_untouched(self, name: str, file: Image, patch: Patch | None) -> bool:
         matching, hierarchy = self._written.matching(patch), self._config.hierarchy
         # An outer region's draft may hold no more than the inner one that a person drew.
-        strangers = matching.difference([name], hierarchy.inside(name), hierarchy.around(name))
+        related = self._config.unions.get(name) or [*hierarchy.inside(name), *hierarchy.around(name)]
+        strangers = matching.difference([name], related)
         if patch and strangers and name not in matching:
             raise RampError(
                 f"{file} is read as {name}, but holds the model's draft of {min(strangers)}. Put it back into the "

@@ -35,7 +35,7 @@ def dicom_cases(
     name: str, index: DicomIndex, config: Sources, records: DraftRecords, faults: Faults, notes: list[str]
 ) -> list[SourceCase]:
     source = config.sources[name]
-    keys = dict(source.map) or {own: (own,) for own in config.structures}
+    keys = dict(source.map) or {own: (own,) for own in config.outlines}
     ids = {own.id for own in index.series} | {own.id for own in index.outline_sets}
     if unknown := sorted(set(source.use + source.skip) - ids):
         notes.append(f"Ids in `use` or `skip` of {name} that its folder does not hold: {some_of(unknown)}")

@@ -16,7 +16,7 @@ def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes
     source = config.sources[name]
     masks = {
         structure: source.masks.get(structure, source.masks.get("", ()))
-        for structure in config.structures
+        for structure in config.outlines
         if structure not in source.map
     }
     wanted: list[tuple[str, str | None]] = [(pattern, None) for pattern in source.images]
@@ -42,7 +42,7 @@ def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes
     cases = []
     for (match, paths), given in zip(images.items(), given_names(images), strict=True):
         files = {own: tuple(paired[pattern, own].get(match) for pattern in masks[own]) for own in masks}
-        keys = dict(source.map) or {own: (own,) for own in config.structures if not any(files.get(own, ()))}
+        keys = dict(source.map) or {own: (own,) for own in config.outlines if not any(files.get(own, ()))}
         labels = paired[source.labels, None].get(match) if source.labels else None
         outlines = {
             own: OutlineSource(

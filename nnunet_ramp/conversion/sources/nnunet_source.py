@@ -37,8 +37,8 @@ def existing_cases(name: str, raw: OpenDataset, config: Sources, faults: Faults,
     source = config.sources[name]
     _check_channels(raw, config.channels)
     with blaming(raw.folder):
-        parts = {own: found for own in config.structures if (found := _parts(own, source, raw))}
-    if unused := [own for own in raw.scheme.structures if all(own not in found for found in parts.values())]:
+        parts = {own: found for own in config.outlines if (found := _parts(own, source, raw))}
+    if unused := [own for own in raw.scheme.outlines if all(own not in found for found in parts.values())]:
         notes.append(f"Labels of {name} that match no structure, left as background: {some_of(unused, 30)}")
     if raw.stored_table:
         _check_table(raw)
@@ -91,13 +91,13 @@ def _check_channels(raw: OpenDataset, channels: tuple[str, ...]) -> None:
 
 def _parts(structure: str, source: Source, raw: OpenDataset) -> dict[str, set[int]]:
     """The source's structures that make up ours, with the values taken from each."""
-    names = raw.scheme.structures
+    names = list(raw.scheme.outlines)
     parts: dict[str, set[int]] = {}
     for key in source.map.get(structure, (structure,)):
         if isinstance(key, int):
-            found = {name: {key} for name in names if key in raw.scheme.own_values[name]}
+            found = {name: {key} for name, values in raw.scheme.own_values.items() if key in values}
         else:
-            found = {names[index]: set(raw.scheme.values[names[index]]) for index in matching_names(names, key)}
+            found = {names[index]: set(raw.scheme.outlines[names[index]]) for index in matching_names(names, key)}
         if not found and structure in source.map:
             listing = some_of((f"{name} = {list(values)}" for name, values in raw.scheme.values.items()), 200)
             raise RampError(f"has no label '{key}', which `map` gives for {structure}. It has: {listing}.")
@@ -111,7 +111,7 @@ def _needed(
 ) -> tuple[frozenset[Key], ...]:
     inner = {part for name in config.inside(structure) for part in parts.get(name, ())}
     own = {part: values for part, values in parts[structure].items() if part not in inner}
-    return tuple(frozenset(raw.scheme.own_values[part] & values) for part, values in own.items())
+    return tuple(frozenset(raw.scheme.own_values.get(part, values) & values) for part, values in own.items())
 
 
 def _inheriting(

@@ -22,6 +22,7 @@ from pydantic import (
 
 from nnunet_ramp.annotation.hierarchy import Hierarchy
 from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.annotation.unions import union_faults
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.conversion.sources.text_files import read_text
 from nnunet_ramp.errors import Faults, RampError, suggestion
@@ -134,6 +135,8 @@ class Sources(_Strict):
     structures: Annotated[Names, Field(min_length=1, max_length=MAX_STRUCTURES)]
     regions: dict[str, Names] = {}
     """Each structure that contains others, and those."""
+    unions: dict[str, Names] = {}
+    """Each outline that covers several structures without telling them apart, and those."""
     carve: Names = ()
     """Structures that may lie mostly on another without being part of it, and are cut out of it."""
     presence: PathText | None = None
@@ -146,8 +149,13 @@ class Sources(_Strict):
     def hierarchy(self) -> Hierarchy:
         return Hierarchy.declared(self.structures, self.regions)
 
+    @property
+    def outlines(self) -> tuple[str, ...]:
+        """All that a source may have drawn."""
+        return (*self.structures, *self.unions)
+
     def inside(self, structure: str) -> list[str]:
-        return self.hierarchy.inside(structure)
+        return [] if structure in self.unions else self.hierarchy.inside(structure)
 
     def value(self, structure: str) -> int:
         return self.structures.index(structure) + 1
@@ -158,12 +166,13 @@ class Sources(_Strict):
             name: tuple(sorted(map(self.value, [name, *self.inside(name)])))
             for name in sorted(self.structures, key=lambda name: len(self.hierarchy.around(name)))
         }
-        return LabelScheme(values, len(self.structures) + 1 if with_ignore else None)
+        unions = dict(sorted(self.unions.items(), key=lambda item: len(item[1])))
+        return LabelScheme(values, len(self.structures) + 1 if with_ignore else None, unions)
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        faults = []
-        for kind, names in (("structures", self.structures), ("sources", self.sources)):
+        faults = union_faults(self.unions, self.structures, bool(self.regions))
+        for kind, names in (("structures", self.structures), ("unions", self.unions), ("sources", self.sources)):
             spellings = Counter(map(plain, names))
             faults += [f"{kind} has '{name}' twice" for name in names if spellings.pop(plain(name), 0) > 1]
         faults += [
@@ -182,10 +191,10 @@ class Sources(_Strict):
             if source.series and len(source.series) != (1 if are_colours(self.channels) else len(self.channels)):
                 faults.append(f"sources.{name} has {len(source.series)} `series` for {len(self.channels)} channels")
         faults += [
-            f"{where} names '{name}', which is not in `structures`. {suggestion(name, self.structures)}"
+            f"{where} names '{name}', which is not in `structures`. {suggestion(name, self.outlines)}"
             for where, names in mentions.items()
             for name in names
-            if name not in self.structures
+            if name not in self.outlines
         ]
         members = self.hierarchy.members
         faults += [

@@ -40,8 +40,8 @@ class Overlap:
 
 
 def overlaps(prediction: Labels, reference: Labels, scheme: LabelScheme) -> dict[str, Overlap]:
-    """Every structure's counts from one pass over the voxels. Those with the ignore label count nowhere."""
-    membership = scheme.membership()
+    """Every structure's and union's counts, in one pass. Voxels with the ignore label count nowhere."""
+    membership = scheme.outline_membership
     size = len(membership)
     rows = max(size, (scheme.ignore or 0) + 1)
     confusion = np.zeros(rows * size, np.int64)
@@ -49,7 +49,7 @@ def overlaps(prediction: Labels, reference: Labels, scheme: LabelScheme) -> dict
         confusion += np.bincount((true.astype(np.intp) * size + predicted).ravel(), minlength=rows * size)
     table = confusion.reshape(rows, size)[:size]
     found = {}
-    for name, inside in zip(scheme.structures, membership.T, strict=True):
+    for name, inside in zip(scheme.outlines, membership.T, strict=True):
         tp = int(table[inside][:, inside].sum())
         fp, fn = int(table[:, inside].sum()) - tp, int(table[inside].sum()) - tp
         found[name] = Overlap(tp, fp, fn, int(table.sum()) - tp - fp - fn)

@@ -28,8 +28,8 @@ class Mix:
 
 def can_mix(scans: Scans) -> bool:
     """Only partly labelled cases make a difference, and only plain labels can share a voxel by weight."""
-    known = (len(record.annotated) for record in scans.table.cases.values() if record.outlined)
-    return not scans.scheme.has_regions and any(count < len(scans.scheme.structures) for count in known)
+    known = (record.annotated for record in scans.table.cases.values() if record.outlined)
+    return not scans.scheme.has_regions and not all(map(scans.scheme.is_complete, known))
 
 
 def draw_cases(scans: Scans, rng: np.random.Generator) -> dict[str, list[str]]:

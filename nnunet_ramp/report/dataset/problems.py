@@ -27,7 +27,7 @@ def find_problems(scans: Scans, surveys: Surveys) -> list[str]:
 
 def _against_table(scans: Scans, surveys: Surveys) -> Iterator[str]:
     found = {case: scans.table.cases[case].contradictions(scans.scheme, each.values) for case, each in surveys.items()}
-    for name in scans.scheme.structures:
+    for name in scans.scheme.outlines:
         unlisted, empty = ([case for case, kinds in found.items() if name in kinds[kind]] for kind in (0, 1))
         if unlisted:
             yield (
@@ -86,7 +86,8 @@ def _sides(scans: Scans, surveys: Surveys) -> Iterator[str]:
     for name in scans.scheme.structures:
         if not named_for_a_side(name):
             continue
-        places = {case: found.leftward[name] for case, found in surveys.items() if name in found.leftward}
+        drawn = [case for case, record in scans.table.cases.items() if name in record.annotated]
+        places = {case: surveys[case].leftward[name] for case in drawn if name in surveys[case].leftward}
         sides = ([case for case, place in places.items() if sign * place > _OFF_CENTRE] for sign in (1, -1))
         fewer, more = sorted(sides, key=len)
         if fewer:

@@ -9,12 +9,22 @@ from typing import Any
 import numpy as np
 
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, identity_in
+from nnunet_ramp.annotation.unions import UNIONS_KEY
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.parallel import map_cases
 from nnunet_ramp.storage.dataset.raw_dataset import READER_KEY, CaseFiles, OpenDataset
 from nnunet_ramp.storage.folders import VERSION_KEY, Dataset, read_json
 
-_DEFINING_KEYS = (VERSION_KEY, TABLE_KEY, "labels", "regions_class_order", "channel_names", "file_ending", READER_KEY)
+_DEFINING_KEYS = (
+    VERSION_KEY,
+    TABLE_KEY,
+    "labels",
+    UNIONS_KEY,
+    "regions_class_order",
+    "channel_names",
+    "file_ending",
+    READER_KEY,
+)
 _UNTURNED = ("SimpleITKIO", "NibabelIO")
 
 

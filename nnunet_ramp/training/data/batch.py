@@ -57,7 +57,7 @@ def packed(samples: Sequence[Sample], scheme: LabelScheme, size: int, open_sampl
         if sample.shares is not None:
             blend_classes[row, : len(labels)] = labels
             shares[row, : len(labels)] = sample.shares * (labels > 0)
-            labels = torch.zeros_like(labels)
+            labels = _taken_by_unions(labels, shares[row, : len(labels)], classes, sample.known)
         own_codes, table = classes.coded(labels[0], sample.known, sample.absent)
         codes[row, 0] = (own_codes + sum(len(earlier.allowed) for earlier in tables)) * counted
         tables.append(table)
@@ -76,6 +76,16 @@ def packed(samples: Sequence[Sample], scheme: LabelScheme, size: int, open_sampl
         "open": open_samples,
     }
     return batch | {"blend_classes": blend_classes, "shares": shares} if blended else batch
+
+
+def _taken_by_unions(labels: Tensor, shares: Tensor, classes: Classes, known: frozenset[str]) -> Tensor:
+    """`(1, *space)`: the stand-in with the largest share, or 0. The shares of unions fall to the code."""
+    if known.isdisjoint(classes.scheme.unions):
+        return torch.zeros_like(labels[:1])
+    in_union = classes.stand_ins(known)[labels.long()]
+    largest = (shares * in_union).max(0, keepdim=True)
+    shares *= ~in_union
+    return labels.gather(0, largest.indices) * (largest.values > 0)
 
 
 def unpacked(batch: dict[str, Any], device: torch.device) -> Batch:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -24,31 +24,36 @@ class CodeRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Classes:
-    structures: tuple[str, ...]
-    regions: bool
+    scheme: LabelScheme
     membership: Flags
     """`[class, structure]`. Label values that belong to the same regions are one class."""
     by_value: Tensor
     """Each label value's class, and -1 for the ignore label."""
+    some_value: NDArray[np.intp]
+    """A label value of each class."""
 
     @classmethod
     def of(cls, scheme: LabelScheme) -> Self:
-        return cls._of(tuple(scheme.values.items()), scheme.ignore)
+        return cls._of(tuple(scheme.values.items()), scheme.ignore, tuple(scheme.unions.items()))
 
     @classmethod
     @cache
-    def _of(cls, values: tuple[tuple[str, tuple[int, ...]], ...], ignore: int | None) -> Self:
-        scheme = LabelScheme(dict(values), ignore)
+    def _of(cls, values: tuple[Any, ...], ignore: int | None, unions: tuple[Any, ...]) -> Self:
+        scheme = LabelScheme(dict(values), ignore, dict(unions))
         membership = scheme.membership()
-        by_value = np.arange(len(membership))
+        some_value = by_value = np.arange(len(membership))
         if scheme.has_regions:
-            membership, by_value = np.unique(membership, axis=0, return_inverse=True)
+            membership, some_value, by_value = np.unique(membership, True, True, axis=0)
         # nnU-Net's ignore label is the value after the highest.
-        return cls(scheme.structures, scheme.has_regions, membership, torch.tensor([*by_value.ravel(), -1]).int())
+        return cls(scheme, membership, torch.tensor([*by_value.ravel(), -1]).int(), some_value)
 
     @property
     def ignored(self) -> CodeRows:
-        return CodeRows(np.ones((1, len(self.membership)), bool), np.zeros((1, len(self.structures)), bool))
+        return CodeRows(np.ones((1, len(self.membership)), bool), np.zeros((1, len(self.scheme.values)), bool))
+
+    def stand_ins(self, annotated: Collection[str]) -> Tensor:
+        """`(classes,)`: whether a stored voxel of this class is one of a union, and so may be another."""
+        return torch.tensor([False, *(name not in annotated for name in self.scheme.structures)])
 
     def of_values(self, labels: Tensor) -> Tensor:
         return self.by_value.index_select(0, labels.flatten().int()).view(labels.shape)
@@ -56,17 +61,11 @@ class Classes:
     def coded(
         self, classes: Tensor, annotated: Collection[str], absent: Mapping[str, Tensor]
     ) -> tuple[Tensor, CodeRows]:
-        """The codes of a map of stored classes, in which `absent` says where other structures are known not to be.
-
-        Two classes cannot be told apart when the annotated structures agree on them. So an unannotated structure may
-        lie anywhere in the background, and an unannotated inner region anywhere inside its parent.
-        """
-        is_annotated = np.array([name in annotated for name in self.structures])
-        seen = np.packbits(self.membership & is_annotated, axis=1)
-        codes, allowed = classes, (seen[:, None] == seen[None]).all(2)
-        known = np.tile(is_annotated, (len(allowed), 1))
+        """The codes of a map of stored classes, in which `absent` says where other structures are known not to be."""
+        codes, allowed = classes, self.scheme.possible_values(annotated)[np.ix_(self.some_value, self.some_value)]
+        known = np.tile([name in annotated for name in self.scheme.structures], (len(allowed), 1))
         for name, where in absent.items():
-            structure = self.structures.index(name)
+            structure = self.scheme.structures.index(name)
             without = allowed & ~self.membership[:, structure]
             # Where an outline contradicts the range, the outline wins.
             holds = without.any(1)
@@ -77,6 +76,6 @@ class Classes:
             codes = torch.from_numpy(np.cumsum(used) - 1)[codes]
             allowed = np.concatenate([allowed, np.where(holds[:, None], without, allowed)])[used]
             known = np.concatenate([known, told])[used]
-        if self.regions:
+        if self.scheme.has_regions:
             known = ~((allowed @ self.membership) & (allowed @ ~self.membership))
         return codes, CodeRows(allowed, known)

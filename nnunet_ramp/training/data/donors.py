@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.annotation.unions import covered
 from nnunet_ramp.recipe.settings import Vicinal
 from nnunet_ramp.training.data.preprocessed import Case, Span, Vector
 
@@ -16,18 +18,19 @@ class Donor:
 
 
 class DonorPool:
-    def __init__(self, settings: Vicinal, cases: Sequence[Case], structures: Sequence[str]) -> None:
+    def __init__(self, settings: Vicinal, cases: Sequence[Case], scheme: LabelScheme) -> None:
         self._settings = settings
-        self._structures = structures
-        self._annotating = {name: [case for case in cases if name in case.record.outlined] for name in structures}
+        self._structures = structures = scheme.structures
+        self._unions = scheme.unions
+        self._annotating = {name: [case for case in cases if name in case.record.outlined] for name in scheme.outlines}
         self._holding = {name: [case for case in cases if name in case.locations] for name in structures}
 
     def draw(self, base: Case, start: Vector, stop: Vector, random: np.random.Generator) -> list[Donor]:
         """The base case and the others, for the patch between two relative corners.
 
-        A case supplies every structure that it annotates and that is still missing. A structure that is left without
-        a case is not annotated in the example. Under weak labels (RAMP+), the base case also supplies, with an empty
-        mask, what is known to be absent from the patch.
+        A case supplies every structure that it annotates and that is still missing, and a union if all its parts are.
+        A structure that is left without a case is not annotated in the example. Under weak labels (RAMP+), the base
+        case also supplies, with an empty mask, what is known to be absent from the patch.
         """
         own = list(base.record.outlined)
         if self._settings.weak_labels:
@@ -35,21 +38,25 @@ class DonorPool:
             own += [name for name, span in base.spans.items() if not _overlaps(span, start, stop)]
         donors = [Donor(base, tuple(own))]
         missing = [self._structures[index] for index in random.permutation(len(self._structures))]
-        missing = [name for name in missing if name not in own]
+        taken = covered(own, self._unions)
+        missing = [name for name in missing if name not in taken]
         while missing and len(donors) < self._settings.max_cases:
+            unions = [name for name, parts in self._unions.items() if set(parts) <= set(missing)]
             wanted = missing.pop()
-            candidates = self._annotating[wanted]
+            around = [name for name in unions if wanted in self._unions[name]]
+            candidates = [case for name in (wanted, *around) for case in self._annotating[name]]
             if self._known_present(wanted, base):
                 candidates = [case for case in self._holding[wanted] if self._suits(case, wanted, base, start, stop)]
             if candidates:
                 case = candidates[random.integers(len(candidates))]
-                also = [
+                supplied = [
                     name
-                    for name in missing
+                    for name in (wanted, *missing, *unions)
                     if name in case.record.outlined and self._suits(case, name, base, start, stop)
                 ]
-                donors.append(Donor(case, (wanted, *also)))
-                missing = [name for name in missing if name not in also]
+                donors.append(Donor(case, tuple(supplied)))
+                taken = covered(supplied, self._unions)
+                missing = [name for name in missing if name not in taken]
         return donors
 
     def draw_weights(self, random: np.random.Generator) -> Vector:

@@ -78,8 +78,8 @@ class TrainingLoader(_Loader):
         self._chances = balanced_chances(self._labelled, recipe.balance.power) if recipe.balance else None
         self._unlabelled = [case for case in cases if not case.record.outlined]
         self._weakly_labelled = [case for case in self._unlabelled if case.record.annotated or case.spans]
-        self._incomplete = [case for case in cases if set(case.record.annotated) != set(scheme.structures)]
-        self._donors = DonorPool(recipe.vicinal, self._labelled, scheme.structures) if recipe.vicinal else None
+        self._incomplete = [case for case in cases if not scheme.is_complete(case.record.annotated)]
+        self._donors = DonorPool(recipe.vicinal, self._labelled, scheme) if recipe.vicinal else None
         self.progress = torch.zeros((), dtype=torch.float64).share_memory_()
         """Set by the trainer, and read by the workers."""
 

@@ -11,6 +11,7 @@ from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from torch import Tensor
 
 from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.annotation.unions import covered
 from nnunet_ramp.functional.vicinal import vicinal_example
 from nnunet_ramp.training.data.augmentation import Augmentation, Warp
 from nnunet_ramp.training.data.batch import Sample
@@ -107,7 +108,8 @@ class PatchCutter:
 
     def _only(self, visible: Collection[str]) -> Any:
         """A lookup that blanks the other structures, and keeps the ignore label and, as its last entry, -1."""
-        kept = [value if name in visible else 0 for name, (value,) in self._scheme.values.items()]
+        shown = covered(visible, self._scheme.unions)
+        kept = [value if name in shown else 0 for name, (value,) in self._scheme.values.items()]
         return np.array([0, *kept, len(kept) + 1, -1], np.int16)
 
     def _positions(self, case: Case, axes: Sequence[int], start: Vector, shape: Vector, warp: Warp | None) -> Tensor:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import AnnotationTable, CaseRecord, SliceRange
+from nnunet_ramp.annotation.unions import covered
 
 Vector = NDArray[np.float64]
 
@@ -89,10 +90,13 @@ def survey(
         sampled = {
             tuple(np.atleast_1d(values).tolist()): voxels for values, voxels in properties["class_locations"].items()
         }
+        for name, parts in scheme.unions.items():
+            held = [voxels for part in parts if len(voxels := sampled[scheme.values[part]])]
+            sampled[scheme.outlines[name]] = np.concatenate(held) if held else ()
         locations = {
             name: _location(voxels[:, 1:], frame)
             for name in record.annotated
-            if len(voxels := sampled.get(scheme.values[name], ()))
+            if len(voxels := sampled.get(scheme.outlines[name], ()))
         }
         spans = {
             name: _span(label, frame, transpose)
@@ -101,7 +105,7 @@ def survey(
         }
         # A region also holds the voxels of the regions inside it, whoever annotated them.
         marked = () if scheme.has_regions else [name for name, values in scheme.values.items() if len(sampled[values])]
-        unlisted = tuple(name for name in marked if name not in record.outlined)
+        unlisted = tuple(name for name in marked if name not in covered(record.outlined, scheme.unions))
         cases[key] = Case(key, record, frame, locations, spans, unlisted)
     return cases
 
