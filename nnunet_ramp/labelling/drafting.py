@@ -118,7 +118,7 @@ class Drafter:
         order = opened.dataset_json.get("regions_class_order", ())
         gaps = OpenLabels(given.values, opened.table.cases[case], opened.scheme, order)
         prediction = self._predictor.predict(image, spacing, gaps.decide)
-        labels = turn.inverse().of_array(prediction.labels)
+        labels = turn.inverse().of_array(gaps.settled(prediction.labels, spacing)[0])
         grid = intake.layout.grid(scan.header.grid)
         review = review_scan(case, labels, grid, opened.scheme, intake.profile, prediction.doubts)
         return scan.original.on_grid(labels), {mask.structure: mask for mask in review.masks}

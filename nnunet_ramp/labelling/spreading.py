@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import AnnotationTable, CaseRecord
+from nnunet_ramp.annotation.unions import covered
 
 
 class Pair(NamedTuple):
@@ -21,8 +23,8 @@ def open_pairs(table: AnnotationTable, scheme: LabelScheme) -> list[Pair]:
     """Those that no person has outlined, and that are not known to be absent."""
     pairs = []
     for case, record in sorted(table.cases.items()):
-        absent = [name for name in record.scored if name not in record.marked]
-        settled = {*record.scored, *(inner for name in absent for inner in scheme.hierarchy.inside(name))}
+        absent = covered([name for name in record.scored if name not in record.marked], scheme.unions)
+        settled = {*record.scored, *absent, *(inner for name in absent for inner in scheme.hierarchy.inside(name))}
         pairs += [Pair(case, name) for name in scheme.structures if name not in settled]
     return pairs
 
@@ -46,8 +48,16 @@ def spread(table: AnnotationTable, candidates: Sequence[Pair], count: int) -> li
     for case, record in table.cases.items():
         for name in drawn_by_people(record):
             outlines.update(groups(Pair(case, name)))
-    left, chosen = {pair: groups(pair) for pair in candidates}, list[Pair]()
-    while left and len(chosen) < count:
-        chosen.append(min(left, key=lambda pair: [outlines[group] for group in left[pair]]))
-        outlines.update(left.pop(chosen[-1]))
+
+    def rank(place: int) -> tuple[int, ...]:
+        return (*(outlines[group] for group in groups(candidates[place])), place)
+
+    # Counts only grow, so a rank needs renewing only when it comes to the top.
+    waiting, chosen = sorted(map(rank, range(len(candidates)))), list[Pair]()
+    while waiting and len(chosen) < count:
+        if (first := heappop(waiting)) == (renewed := rank(first[-1])):
+            chosen.append(candidates[first[-1]])
+            outlines.update(groups(chosen[-1]))
+        else:
+            heappush(waiting, renewed)
     return chosen

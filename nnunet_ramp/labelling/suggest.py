@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nnunet_ramp.annotation.table import AnnotationTable, CaseRecord
+from nnunet_ramp.annotation.table import CaseRecord
+from nnunet_ramp.annotation.unions import Unions
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.conversion.drafts.origins import Origins
 from nnunet_ramp.conversion.sources.dicom_source import KEY_FILE
@@ -154,24 +155,33 @@ def _described(pairs: Sequence[Pair], opened: OpenDataset, origins: Origins | No
     for case, name in pairs:
         image = origins.images[case][0] if origins else ImageFiles(opened.files[case].images[0])
         found[Pair(case, name)] = Suggestion(
-            case, name, table.cases[case].source, _reason(table, case, name), _whereabouts(image)
+            case, name, table.cases[case].source, _reason(opened, case, name), _whereabouts(image)
         )
     return found
 
 
-def _reason(table: AnnotationTable, case: str, name: str) -> str:
+def _reason(opened: OpenDataset, case: str, name: str) -> str:
+    table = opened.table
     record, patient = table.cases[case], table.patient_of(case)
     outlines = Counter(own.source for own in table.cases.values() if name in drawn_by_people(own))
     cases = len(table.sources[record.source])
     parts = [f"{name} is outlined in {outlines[record.source]} of the {cases} cases of {record.source}"]
     parts += [f"and in {outlines.total() - outlines[record.source]} elsewhere"] * (len(table.sources) > 1)
     new = not any(drawn_by_people(own) for other, own in table.cases.items() if own.patient_key(other) == patient)
-    return "; ".join([" ".join(parts), *["this patient has no outline yet"] * new, *_known_so_far(record, name)])
+    return "; ".join(
+        [
+            " ".join(parts),
+            *["this patient has no outline yet"] * new,
+            *_known_so_far(record, name, opened.scheme.unions),
+        ]
+    )
 
 
-def _known_so_far(record: CaseRecord, name: str) -> list[str]:
+def _known_so_far(record: CaseRecord, name: str, unions: Unions) -> list[str]:
     if name in record.model_labelled:
         return ["here it is only model-labelled"]
+    if joined := [union for union, parts in unions.items() if name in parts and union in record.annotated]:
+        return [f"here it is outlined only as a part of {joined[0]}"]
     return ["here it has only a weak label"] * (name in record.presence)
 
 

@@ -184,6 +184,25 @@ def test_a_draft_changes_no_region_around_it_or_inside_it():
     assert (state(result), state(result, name="lung")) == ("model", "real")
 
 
+def test_the_drafts_of_a_unions_parts_divide_it_and_leave_it_as_it_was_drawn():
+    for case in (1, 2):
+        save(f"i/{case}.nii.gz", ct(case))
+    save("m/1_heart.nii.gz", HEART)
+    save("m/1_lung.nii.gz", LUNG)
+    save("m/2_both.nii.gz", CORRECTED | LUNG)
+    with_model(FILES, top='unions = { both = ["lung", "heart"] }')
+    pairs = suggest(501, drafts=True).pairs
+    assert [pair.reason.endswith("only as a part of both") for pair in pairs] == [True, True]
+    same(sum(sitk.GetArrayFromImage(sitk.ReadImage(pair.drafts[0])) for pair in pairs), CORRECTED | LUNG)
+    untouched = again()
+    assert untouched.table.cases["a_2"].annotated == untouched.table.cases["a_2"].scored == ("both",)
+    same(labels(untouched, "a_2") > 0, CORRECTED | LUNG)
+
+    save(DRAFT, CORRECTED)
+    same(labels(corrected := again(), "a_2"), CORRECTED + 2 * LUNG)
+    assert corrected.table.cases["a_2"].scored == ("heart", "both")
+
+
 def test_a_draft_that_cannot_be_told_from_a_correction_is_refused(workspace):
     files()
     suggest(501, drafts=True)

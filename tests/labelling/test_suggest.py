@@ -33,6 +33,16 @@ def test_a_pair_is_open_unless_a_person_outlined_it_or_it_is_known_to_be_absent(
     assert open_pairs(table, scheme) == [("filled", "tumour"), ("weak", "liver")]
 
 
+def test_a_union_leaves_its_parts_open_unless_it_is_absent():
+    table = table_of(
+        joined={"annotated": ["ab", "c"]},
+        half={"annotated": ["a", "ab", "c"]},
+        empty={"annotated": ["ab"], "empty": ["ab"]},
+    )
+    scheme = LabelScheme(SCHEME.values, unions={"ab": ("a", "b")})
+    assert open_pairs(table, scheme) == [("empty", "c"), ("half", "b"), ("joined", "a"), ("joined", "b")]
+
+
 @given(st.lists(st.tuples(st.sampled_from("st"), st.sets(st.sampled_from("abc"))), max_size=12), st.integers(1, 20))
 def test_no_source_and_structure_is_served_while_one_with_fewer_outlines_waits(cases, count):
     table = table_of(**{f"c{n}": {"source": source, "annotated": names} for n, (source, names) in enumerate(cases)})

@@ -84,6 +84,8 @@ class CaseDrafts:
                 known.append(name)
                 self.model_labelled.add(name)
                 self._notes.add(f"Drafts of {name} that nobody changed by more than a voxel, kept as model-labelled")
+        for name in self._untouched.keys() - known:
+            self._notes.add(f"Untouched drafts of {name} that give way to a union or to other labels, left out")
         return [name for name in scheme.outlines if name in known]
 
     def _correction(self, name: str) -> Drawn | None:
