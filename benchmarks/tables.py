@@ -3,8 +3,9 @@
 It takes the options of `benchmarks.accuracy`, prints Markdown, and saves accuracy.png in the work folder.
 """
 
-import math
+import argparse
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from benchmarks.accuracy import parse_options, planned_runs
+from benchmarks.runs import Run
 from benchmarks.scenarios import SCENARIOS
 
 Results = dict[str, dict[str, dict[int, Any]]]
 """By scenario, method and seed."""
+_TIMED = {"chest-5-64px": "tuning", "atrium": "test"}
+_EPOCHS = (3, 5, 10, 20, 30, 100)
 
 
 def on_shared_seeds(*methods: dict[int, Any]) -> list[list[float]]:
@@ -38,10 +42,6 @@ def paired_difference(ours: dict[int, Any], theirs: dict[int, Any]) -> str:
     return with_interval([own - other for own, other in on_shared_seeds(ours, theirs)])
 
 
-def closed_gap(ours: dict[int, Any], stock: dict[int, Any], oracle: dict[int, Any]) -> str:
-    return with_interval([(own - low) / (high - low) for own, low, high in on_shared_seeds(ours, stock, oracle)], ".0%")
-
-
 def print_tables(results: Results, methods: list[str]) -> None:
     def table(header: list[str], rows: list[list[str]]) -> None:
         print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), end="\n\n")
@@ -50,38 +50,36 @@ def print_tables(results: Results, methods: list[str]) -> None:
         return f"{np.mean([each['score'] for each in by_seed.values()]):.3f} ({len(by_seed)})" if by_seed else "-"
 
     table(["Method", *results], [[method, *(scores(runs[method]) for runs in results.values())] for method in methods])
-    others = ("oracle", "Marginal")
+    others = ("ceiling", "oracle", "Marginal")
     table(
         ["Scenario", *(f"RAMP minus {other}" for other in others)],
         [[name, *(paired_difference(runs["RAMP"], runs[other]) for other in others)] for name, runs in results.items()],
     )
-    if "atrium" in results:
-        measured = {method: runs[0]["metrics"] for method, runs in results["atrium"].items() if 0 in runs}
-        rows = [[method, *(f"{value:.3f}" for value in metrics.values())] for method, metrics in measured.items()]
-        table(["Atrium", "Dice", "Jaccard", "95HD (voxels)", "ASD (voxels)"], rows)
-        print(
-            "Share of the gap closed:", closed_gap(*(results["atrium"][name] for name in ("RAMP", "stock", "oracle")))
-        )
 
 
-def plot(results: Results, methods: list[str], path: Path) -> None:
-    columns = min(len(results), 4)
-    rows = math.ceil(len(results) / columns)
-    figure = Figure(figsize=(1.2 + 2.3 * columns, rows * (0.9 + 0.22 * len(methods))), layout="constrained")
-    panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-    for spare in panels[len(results) :]:
-        spare.remove()
-    for panel, (name, runs) in zip(panels, results.items(), strict=False):
-        for row, method in enumerate(methods):
-            if method == "stock" and name != "atrium":
-                continue  # On partial labels it fails, and would squeeze the others into a corner.
-            scores = [result["score"] for result in runs[method].values()]
-            panel.plot(scores, [row] * len(scores), "o", color="C3" if method == "RAMP" else "C0", alpha=0.7)
-        panel.set(title=name, xlabel="mean IoU" if SCENARIOS[name].metric == "iou" else "mean Dice")
-        panel.locator_params(axis="x", nbins=4)
+def plot_time(options: argparse.Namespace, path: Path) -> None:
+    """Score against training time, for each length that has been run on seed 0. Each dot is a whole run."""
+    figure = Figure(figsize=(4 * len(_TIMED), 3.2), layout="constrained")
+    for panel, (name, split) in zip(figure.subplots(1, len(_TIMED), squeeze=False)[0], _TIMED.items(), strict=True):
+        scores = replace(options.scores, split=split)
+        for method, label in (("oracle", "nnU-Net, every label"), ("RAMP", "nnUNetTrainerRAMP, partial labels")):
+            runs = {
+                100 * epochs: Run(name, 0, f"{method} epochs={epochs}", options.data, options.work)
+                for epochs in _EPOCHS
+            }
+            found = {steps: own for steps, run in runs.items() if (own := scores.of(run)) and own.get("seconds")}
+            dots = {steps: (own["seconds"], own["score"]) for steps, own in found.items()}
+            panel.semilogx(*zip(*dots.values(), strict=True), "o-", label=label)
+            for steps, (seconds, score) in dots.items():
+                panel.annotate(
+                    f"{steps:,}", (seconds, score), (0, -12), textcoords="offset points", ha="center", size=8
+                )
+                print(f"| {name} | {method} | {steps:,} | {seconds:.0f} | {score:.3f} |")
+        metric = "IoU" if SCENARIOS[name].metric == "iou" else "Dice"
+        panel.set(title=name, xlabel="Seconds of training on one core", ylabel=f"Mean {metric}")
+        panel.margins(0.12)
         panel.grid(alpha=0.3)
-    panels[0].set_yticks(range(len(methods)), methods)
-    panels[0].invert_yaxis()
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=90)
 
 
@@ -95,7 +93,7 @@ def main() -> None:
         raise SystemExit(f"No run with these options has finished in {options.work}.")
     methods = list(dict.fromkeys(method for runs in results.values() for method in runs))
     print_tables(results, methods)
-    plot(results, methods, options.work / "accuracy.png")
+    plot_time(options, options.work / "accuracy.png")
 
 
 if __name__ == "__main__":
