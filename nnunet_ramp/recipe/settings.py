@@ -91,9 +91,9 @@ class ContourNoise(Settings):
 
 
 class Consistency(Settings):
-    passes: Count = 8
-    weight: Size = 0.1
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    passes: Count = 2
+    weight: Size = 10.0
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     noise: Size = 0.1
     distorted: bool = True
     contour: ContourNoise | None = None
