@@ -63,7 +63,7 @@ class Drafter:
             with faults.gathering():
                 scans[case] = self._open(case, formats)
         faults.raise_any()
-        drafted = {}
+        drafted: dict[Pair, Drafted] = {}
         with scratch_folder(self._origins.drafts / "drafts") as scratch:
             for case, scan in shown(scans.items(), "Drafting"):
                 names = [pair.structure for pair in pairs if pair.case == case]

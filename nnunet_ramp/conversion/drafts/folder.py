@@ -45,7 +45,7 @@ def read_returned(
     by_file = next((name for name in structures if fits(stem, name) or stem == file_name(name)), None)
 
     def placed(mask: Raster | None) -> Patch | None:
-        return mask and place(scan.slices.adopt(mask) if scan.slices else mask, scan.grid, notes)
+        return place(scan.slices.adopt(mask) if scan.slices else mask, scan.grid, notes) if mask else None
 
     with blaming(file):
         if (segments := open_segments(file)) is None:

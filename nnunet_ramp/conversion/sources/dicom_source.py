@@ -187,7 +187,7 @@ def _without_drafts(scan: DicomScan, config: Sources, records: DraftRecords) -> 
                 # An ROI that cannot be drawn is no draft, and is a fault only if a structure takes it.
                 with suppress(RampError), blaming(own.path):
                     mask = segments.draw(index, header.of_channels[channel])
-                    if written.matching(mask and place(mask, header.grid, set())):
+                    if written.matching(place(mask, header.grid, set()) if mask else None):
                         sets[own] = sets[own]._replace(empty=sets[own].empty | {roi})
     return sets
 
