@@ -41,13 +41,13 @@ class nnUNetTrainerRAMP_Marginal(RampTrainer):
 class nnUNetTrainerRAMP_MeanTeacher(RampTrainer):
     """The marginal loss, and uncertainty-gated consistency under Gaussian noise (UA-MT)."""
 
-    recipe = Recipe(teacher=Teacher(decay=0.96, labelled_share=0.67, consistency=Consistency()))
+    recipe = Recipe(teacher=Teacher(labelled_share=0.67, consistency=Consistency()))
 
 
 class nnUNetTrainerRAMP_ContourNoise(RampTrainer):
     """The marginal loss, and uncertainty-gated consistency under learned contour noise."""
 
-    recipe = Recipe(teacher=Teacher(decay=0.96, labelled_share=0.67, consistency=Consistency(contour=ContourNoise())))
+    recipe = Recipe(teacher=Teacher(labelled_share=0.67, consistency=Consistency(contour=ContourNoise())))
 
 
 class nnUNetTrainerRAMP_Full(RampTrainer):

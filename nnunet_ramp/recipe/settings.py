@@ -100,7 +100,7 @@ class Consistency(Settings):
 
 
 class Teacher(Settings):
-    decay: Share = 0.99
+    decay: Share = 0.96
     labelled_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
     completion: Completion | None = None
     consistency: Consistency | None = None
@@ -151,6 +151,6 @@ DEFAULT = Recipe(
     balance=Balance(),
     distortion=Distortion(),
     vicinal=Vicinal(),
-    teacher=Teacher(decay=0.96, completion=Completion()),
+    teacher=Teacher(completion=Completion()),
 )
 """What `nnUNetTrainerRAMP` starts from, before it drops what the dataset has no use for."""
