@@ -60,7 +60,7 @@ def find_start(trainer: Any, pretrained: bool) -> Start | None:
 def _from_predecessor(run: Run, name: str, plans: Any, configuration: Any, fold: Fold) -> Start:
     """Its weights, if they fit and are not known to leak. `plans` and `configuration` are nnU-Net's managers."""
     dataset_json = run.dataset.dataset_json()
-    with models_at_rest():
+    with models_at_rest(run.dataset):
         model = find_predecessor(run.dataset, name)
         check_same_input(model, dataset_json, plans.plans)
         check_has_fold(model, fold)

@@ -119,7 +119,7 @@ def convert(
         splits = splits_keeping(table, earlier, any(source.patient for source in config.sources.values()), survey.notes)
         summary = converted.summary(splits)
         if staging is not None:
-            converted.write_records(staging, folder, History().joined(table, converted.ties).up_to(table, splits))
+            converted.write_records(staging, folder, History.begun(table, converted.ties, splits))
             converted.describe(staging, converted.dataset_json, splits, summary)
     return Conversion(dataset, table, splits, summary)
 
@@ -137,7 +137,7 @@ def _update(
         config = earlier.settled(config)
         survey = _surveyed(config, folder, workers)
         assert survey.layout is not None
-        survey.layout = earlier.layout(survey.layout)
+        survey.layout = earlier.layout(survey.layout, survey.notes)
         converted = _convert(config, survey, staging, workers, earlier)
         table, changes = converted.table, earlier.changes(converted.cases)
         history, splits = earlier.folds(table, converted.ties, changes, staging, survey.notes)

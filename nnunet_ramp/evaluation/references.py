@@ -54,7 +54,7 @@ def find_predictions(opened: OpenDataset, source: PredictionSource) -> Predictio
     if fold.name.startswith("fold_") and Model.is_at(fold.parent):
         model, name = Model(fold.parent), fold.name.removeprefix("fold_")
         model.check_trained_on(dataset, [name])
-        note = "Fold 'all' was trained on these cases, so the scores are too good." if name == "all" else None
+        note = "Fold 'all' was trained on these cases, so the scores are too good." if name == "all" else ""
         note = note or " ".join(model.doubts([name]))
         return PredictionFiles(model.fold_predictions(name), True, note)
     files = label_files(folder, opened.ending)

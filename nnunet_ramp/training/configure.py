@@ -95,6 +95,8 @@ def _continue(
             f"{model.name} is no model of the kind of '{child['inherits_from']}'. Start from a configuration like its "
             "own. The second stage of a cascade cannot be continued."
         )
+    if any(then[key] != now[key] for key in NETWORK_KEYS):
+        child["batch_size"] = then["batch_size"]  # The one that fits into memory with this network.
     child |= {key: then[key] for key in NETWORK_KEYS}
     if not preprocessed_alike(then, now):
         child |= {key: then[key] for key in PREPROCESSING_KEYS} | {"data_identifier": identifier}

@@ -92,6 +92,8 @@ def test_a_model_is_continued_though_planning_has_chosen_another_network(first, 
     assert b"secret" not in written
     assert str(Path.cwd().parent).encode() not in written
     assert choose_models(first).models[0].configuration == "first_from_v1"
+    with pytest.raises(RampError, match="different structures"):
+        choose_models(first, ["first", "first_from_v1"])
 
 
 def test_training_afresh_keeps_the_earlier_model_predicting(first):

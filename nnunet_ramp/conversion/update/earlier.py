@@ -73,17 +73,20 @@ class EarlierDataset:
         order = sorted(scheme.structures, key=lambda own: min(scheme.own_values[own]))
         structures = tuple(dict.fromkeys([*order, *config.structures]))
         # Not `model_copy`, which would keep the cached hierarchy.
-        return Sources.model_construct(
-            **{key: getattr(config, key) for key in Sources.model_fields} | {"structures": structures}
-        )
+        settings: dict[str, Any] = {key: getattr(config, key) for key in Sources.model_fields}
+        return Sources.model_construct(**settings | {"structures": structures})
 
-    def layout(self, chosen: Layout) -> Layout:
+    def layout(self, chosen: Layout, notes: list[str]) -> Layout:
         """New scans are turned as the earlier ones were, whatever most of them are like by now."""
         reading = self.table.reading
         if reading.dimensions != chosen.reading.dimensions:
             raise RampError(
                 f"{self.opened.dataset.name} does not hold converted {chosen.reading.dimensions}D images, as the "
                 f"sources do. Mend the sources, {_AFRESH}."
+            )
+        if reading.size != chosen.reading.size:
+            notes.append(
+                "`size` has changed. Give earlier models their scans with `predict`, and not through `prepare`"
             )
         if reading.dimensions == 2:
             return replace(chosen, reading=chosen.reading.model_copy(update={"plane_axes": reading.plane_axes}))
@@ -97,11 +100,15 @@ class EarlierDataset:
         return StoredCase(self._files(case), self.table.cases[case], self.opened.scheme.ignore, entry, may_be_edited)
 
     def changes(self, renewed: Mapping[str, Renewed]) -> Changes:
-        renewed = dict(sorted(renewed.items()))
+        def with_fate(fate: str) -> tuple[str, ...]:
+            return tuple(sorted(case for case, own in renewed.items() if own.fate == fate))
+
         return Changes(
-            *(tuple(c for c, own in renewed.items() if own.fate == fate) for fate in ("added", "changed", "edited")),
+            added=with_fate("added"),
+            changed=with_fate("changed"),
+            edited=with_fate("edited"),
             removed=tuple(case for case in {**self.table.cases, **self.opened.files} if case not in renewed),
-            converted=tuple(case for case, own in renewed.items() if own.converted),
+            converted=tuple(sorted(case for case, own in renewed.items() if own.converted)),
         )
 
     def folds(

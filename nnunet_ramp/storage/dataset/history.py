@@ -12,7 +12,7 @@ from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
-from nnunet_ramp.storage.dataset.splits import Splits
+from nnunet_ramp.storage.dataset.splits import Splits, make_splits
 from nnunet_ramp.storage.folders import read_json
 
 HISTORY_FILE = "patient_history.json"
@@ -54,7 +54,12 @@ class History(BaseModel):
     format: Literal[1] = 1
     patients: list[Patient] = []
     made_splits: str | None = None
-    """A hash of the splits that the last update wrote, unless they go back to a user's own."""
+    """A hash of the splits that `convert` last wrote, unless they go back to a user's own."""
+
+    @classmethod
+    def begun(cls, table: AnnotationTable, ties: Mapping[str, Iterable[Hashable | None]], splits: Splits) -> Self:
+        made = short_hash(splits) if splits == make_splits(table) else None
+        return cls(made_splits=made).joined(table, ties).up_to(table, splits)
 
     @classmethod
     def of(cls, opened: OpenDataset) -> Self:

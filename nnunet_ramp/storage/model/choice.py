@@ -77,6 +77,8 @@ def choose_models(
     else:
         groups = [[m for m in found if m.configuration == name] for name in dict.fromkeys(configurations)] or [found]
         models = tuple(_only(group, best, checkpoint) for group in groups)
+    if any(model.dataset_json()["labels"] != models[0].dataset_json()["labels"] for model in models[1:]):
+        raise RampError(f"These models have different structures, so they make no ensemble:\n{_listing(models)}")
     if not folds:
         finished = list(dict.fromkeys(fold for model in models for fold in model.trained_folds(checkpoint)))
         folds = [fold for fold in finished if fold != "all"] or finished
@@ -125,7 +127,7 @@ def _only(models: Sequence[Model], best: Choice | None, checkpoint: str) -> Mode
     if not finished:
         raise RampError(f"No fold of these models has a {checkpoint}. Finish the training first:\n{_listing(models)}")
     latest = _latest_version(finished, checkpoint)
-    finished = [model for model in finished if model.version == latest]
+    finished = [model for model in finished if model.version >= latest]
     if len({model.configuration for model in finished}) == 1:
         chosen = [model for model in finished if best and model in best.models]
         finished = chosen or [model for model in finished if model.trainer == DEFAULT_TRAINER] or finished
@@ -135,7 +137,9 @@ def _only(models: Sequence[Model], best: Choice | None, checkpoint: str) -> Mode
 
 
 def _latest_version(models: Sequence[Model], checkpoint: str) -> int:
-    return max((model.version for model in models if model.trained_folds(checkpoint)), default=1)
+    """A stock trainer's model does not succeed one of ours, as it has learnt unannotated structures as background."""
+    finished = [model for model in models if model.trained_folds(checkpoint)]
+    return max((model.version for model in [own for own in finished if own.heeded_table] or finished), default=1)
 
 
 def _listing(models: Sequence[Model]) -> str:

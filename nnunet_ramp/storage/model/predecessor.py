@@ -59,7 +59,7 @@ def reference_to(model: Model, dataset: Dataset) -> str:
 def check_same_input(model: Model, dataset_json: dict[str, Any], plans: Mapping[str, Any]) -> None:
     """Stop at the differences that no configuration can make up for."""
     then, its_plans = model.dataset_json(), model.plans()
-    pairs = {
+    pairs: dict[str, list[Any]] = {
         "channels": [[name.casefold() for name in channel_names(own)] for own in (then, dataset_json)],
         "image size": [reading_in(own).size for own in (then, dataset_json)],
         "order of axes": [own["transpose_forward"] for own in (its_plans, plans)],

@@ -8,16 +8,16 @@ from filelock import FileLock
 
 from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError
-from nnunet_ramp.storage.folders import RESULTS, Dataset, read_json, root
+from nnunet_ramp.storage.folders import Dataset, read_json
 from nnunet_ramp.storage.model.choice import SELECTION_FOLDER
 from nnunet_ramp.storage.model.trained_model import Model
 
 
 @contextmanager
-def models_at_rest() -> Iterator[None]:
+def models_at_rest(dataset: Dataset) -> Iterator[None]:
     """No model is renamed by another process during the block. Folds are often started side by side."""
-    root(RESULTS).mkdir(parents=True, exist_ok=True)
-    with FileLock(root(RESULTS) / ".models.lock"):
+    dataset.results.mkdir(parents=True, exist_ok=True)
+    with FileLock(dataset.results / ".models.lock"):
         yield
 
 
@@ -26,10 +26,11 @@ def make_way(model: Model, version: int, log: Path) -> Model | None:
 
     The `log` that the new training has begun there stays.
     """
-    with models_at_rest():
+    dataset = Dataset(model.folder.parent.name)
+    with models_at_rest(dataset):
         if not Model.is_at(model.folder) or model.version >= version:
             return None
-        for other in Model.all_of(Dataset(model.folder.parent.name)):
+        for other in Model.all_of(dataset):
             with suppress(RampError):  # A cascade finds its first stage by name, so it follows.
                 if other != model and other.version == model.version and model in other.stages():
                     keep_under_lasting_name(other)
