@@ -10,7 +10,7 @@ from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.recipe.adaptation import LENGTH_NOTE, adapted
 from nnunet_ramp.recipe.length import continued_length
-from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened, overridden
+from nnunet_ramp.recipe.overrides import BLOCK_KEY, overridden
 from nnunet_ramp.recipe.settings import Recipe
 from nnunet_ramp.storage.dataset import freshness
 from nnunet_ramp.storage.dataset.ct_window import check_ct_window
@@ -56,21 +56,11 @@ def plan_run(trainer: str, base: Recipe, adapts: bool, plans: Any, configuration
     # Consistency has a use even when no label is missing, so it keeps its teacher.
     keep = {*block, *(["teacher"] if recipe.consistency else [])} if adapts else Recipe.model_fields
     recipe, notes = adapted(recipe, facts, keep, trainer)
-    if recipe.continue_from:
-        recipe, notes = _as_continued(recipe, notes, dict(flattened(block)))
-    return Run(dataset, table, scheme, fold, cases, recipe, notes)
-
-
-def _as_continued(recipe: Recipe, notes: list[str], given: dict[str, Any]) -> tuple[Recipe, list[str]]:
-    """With the length and the schedule of a continued run, where the configuration does not set its own."""
-    if recipe.completion and "teacher.completion.start" not in given:
-        recipe = overridden(recipe, {"teacher": {"completion": {"start": 0}}})
-    if given.get("epochs", "auto") == "auto":
-        epochs = continued_length(int(recipe.epochs))
+    if recipe.continue_from and block.get("epochs", "auto") == "auto":
+        recipe = overridden(recipe, {"epochs": (epochs := continued_length(int(recipe.epochs)))})
         notes = [note for note in notes if not note.startswith(LENGTH_NOTE)]
         notes.append(f"{LENGTH_NOTE}{epochs * recipe.steps_per_epoch:,} steps, a third of a fresh run's.")
-        recipe = overridden(recipe, {"epochs": epochs})
-    return recipe, notes
+    return Run(dataset, table, scheme, fold, cases, recipe, notes)
 
 
 def check_previous_stage(run: Run, folder: str | None, fold_number: int | str) -> None:

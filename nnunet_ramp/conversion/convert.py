@@ -140,7 +140,7 @@ def _update(
         survey.layout = earlier.layout(survey.layout, survey.notes)
         converted = _convert(config, survey, staging, workers, earlier)
         table, changes = converted.table, earlier.changes(converted.cases)
-        history, splits = earlier.folds(table, converted.ties, changes, staging, survey.notes)
+        history, splits = earlier.folds(table, config.structures, converted.ties, changes, staging, survey.notes)
         if not changes.lines and earlier.is_up_to_date(table, splits, converted.dataset_json):
             if not dry_run:
                 converted.write_records(old.folder, folder, history)

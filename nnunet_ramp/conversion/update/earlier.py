@@ -114,6 +114,7 @@ class EarlierDataset:
     def folds(
         self,
         table: AnnotationTable,
+        structures: Sequence[str],
         ties: Mapping[str, Sequence[Hashable | None]],
         changes: Changes,
         staging: Path,
@@ -132,7 +133,7 @@ class EarlierDataset:
                 f"The sources hold none of the patients of {self.opened.dataset.name}. Check the id and the sources "
                 "file. To replace the dataset, pass --overwrite in place of --update."
             )
-        splits = grown_splits(self.opened, before, after, table, notes)
+        splits = grown_splits(self.opened, before, after, table, structures, notes)
         return after.up_to(table, splits), splits
 
     def is_up_to_date(self, table: AnnotationTable, splits: Splits, described: Mapping[str, Any]) -> bool:
@@ -163,7 +164,7 @@ class EarlierDataset:
 
     @property
     def _users_keys(self) -> dict[str, Any]:
-        ours = ("regions_class_order", "unions", READER_KEY, *CASE_LISTS)
+        ours = ("regions_class_order", READER_KEY, *CASE_LISTS)
         return {k: v for k, v in self.opened.dataset_json.items() if not (k in ours or k.startswith("ramp"))}
 
     def _files(self, case: str) -> tuple[Path, ...]:

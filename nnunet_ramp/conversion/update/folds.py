@@ -1,5 +1,7 @@
 """The folds of an updated dataset, in which no fold validates a patient whom it has trained on."""
 
+from collections.abc import Collection
+
 from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.errors import some_of
 from nnunet_ramp.storage.dataset.history import History, Patient, short_hash
@@ -7,7 +9,14 @@ from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.dataset.splits import FOLDS, Splits, chosen_splits, spread_patients
 
 
-def grown_splits(old: OpenDataset, before: History, after: History, table: AnnotationTable, notes: list[str]) -> Splits:
+def grown_splits(
+    old: OpenDataset,
+    before: History,
+    after: History,
+    table: AnnotationTable,
+    structures: Collection[str],
+    notes: list[str],
+) -> Splits:
     """The old splits, with the new cases. `after` is `before` joined with the table, and gets the patients' roles."""
     ours = before.made_splits == short_hash(old.splits) or not chosen_splits(old.splits_files[:1], old.table)
     present = [patient for patient in after.patients if patient.cases]
@@ -16,7 +25,7 @@ def grown_splits(old: OpenDataset, before: History, after: History, table: Annot
     left_out += [set.intersection(*left_out) if left_out else set()] * (folds - len(left_out))
     splits = []
     for fold in range(folds):
-        _teach_every_structure(present, table, fold, left_out[fold], notes)
+        _teach_every_structure(present, table, structures, fold, left_out[fold], notes)
         train, val = (_cases(present, fold, role, left_out[fold]) for role in ("train", "val"))
         splits.append({"train": train, "val": [case for case in val if table.cases[case].can_validate]})
         if not splits[-1]["val"]:
@@ -77,7 +86,12 @@ def _cases(patients: list[Patient], fold: int, role: str, left_out: set[str]) ->
 
 
 def _teach_every_structure(
-    patients: list[Patient], table: AnnotationTable, fold: int, left_out: set[str], notes: list[str]
+    patients: list[Patient],
+    table: AnnotationTable,
+    structures: Collection[str],
+    fold: int,
+    left_out: set[str],
+    notes: list[str],
 ) -> None:
     """A fold that would never see a structure gives up a validation patient. That way round, nothing leaks."""
 
@@ -87,7 +101,8 @@ def _teach_every_structure(
         return {name for own in records for name in own.outlined if name in own.marked or name not in marked}
 
     marked = {name for record in table.cases.values() for name in record.marked}
-    taught = shown_by(_cases(patients, fold, "train", left_out))
+    unions = {name for record in table.cases.values() for name in record.outlined}.difference(structures)
+    taught = unions | shown_by(_cases(patients, fold, "train", left_out))
     for patient in patients:
         if patient.roles[fold] == "val" and (needed := shown_by(patient.cases) - taught):
             patient.roles[fold] = "train"

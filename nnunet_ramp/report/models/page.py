@@ -95,10 +95,9 @@ def write_report(
         current = [run for run in validated or () if run.is_current()]
         runs += current
         if model.predates(scans.dataset_json):
-            left_out[model.name] = (
-                f"It was trained before the dataset was updated, and still predicts. Continue it with: "
-                f"{model.continuing_command()}"
-            )
+            succeeded = not all(other.predates(scans.dataset_json) for other in models)
+            advice = "" if succeeded else f" Continue it with: {model.continuing_command()}"
+            left_out[model.name] = f"It was trained before the dataset was updated, and still predicts.{advice}"
         elif validated is None or len(current) < len(validated):
             left_out[model.name] = (
                 "It, or a fold of it, was trained on other data than the dataset holds now. Train it again."

@@ -29,7 +29,7 @@ def test_no_fold_ever_validates_a_case_that_it_has_trained_on(tables):
         history = history.up_to(before, splits)
         after = history.joined(table, {})
         homes = {case: fold for fold, split in enumerate(splits) for case in split["val"]}
-        splits, history = grown_splits(old, history, after, table, []), after
+        splits, history = grown_splits(old, history, after, table, "xyz", []), after
         trained += [set(ever) for _ in splits[len(trained) :]]  # Fold `all` has seen them.
         assert len(splits) == len(trained) <= 5
         for fold, (split, seen) in enumerate(zip(splits, trained, strict=True)):

@@ -123,6 +123,28 @@ def test_a_new_structure_takes_the_next_value_and_every_fold_trains_on_it(first)
     assert update(["chamber", "lung", "heart"], 'regions = { heart = ["chamber"] }').changes.converted == ()
 
 
+def test_a_union_may_be_declared_and_its_parts_may_arrive_later(first):
+    names, unions = ["left", "right", "heart"], 'unions = { lungs = ["left", "right"] }'
+    left = FLAT_LUNG * (np.arange(24) < 18)
+    scan(7, left=left, right=FLAT_LUNG - left)
+    scan(0, lungs=FLAT_LUNG)
+    result = update(names, unions)
+    assert (result.changes.changed, result.table.cases["a_0"].annotated) == (("a_0",), ("heart", "lungs"))
+    assert fold_of(result)["a_0"] == fold_of(first)["a_0"]
+    same(labels(result, "a_0"), FLAT_HEART + 2 * FLAT_LUNG)
+
+    scan(0, left=left)
+    result = update(names, unions)
+    assert result.changes.converted == ("a_0",)
+    same(labels(result, "a_0"), FLAT_HEART + 3 * FLAT_LUNG - left)
+
+    # The union is now stored under the value of its new part.
+    scan(8, middle=left)
+    result = update(["middle", *names], 'unions = { lungs = ["middle", "left", "right"] }')
+    same(labels(result, "a_0"), FLAT_HEART + 4 * FLAT_LUNG - 2 * left)
+    assert "ramp_unions" not in dataset_json(update(["middle", *names]))
+
+
 def test_the_ignore_label_moves_out_of_a_new_structures_way():
     write_raw("Dataset001_Old", {"heart": 1, "ignore": 2}, {str(n): HEART + 2 * LUNG for n in range(2)})
     converted('nnunet = "1"')
