@@ -14,14 +14,14 @@ from nnunet_ramp.storage.folders import Dataset
 
 
 @dataclass(frozen=True, repr=False)
-class Fold:
+class FoldCases:
     training: list[str]
     validation: list[str]
     never_validated: list[str]
     """The cases that none of the folds validates."""
 
 
-def fold_of(dataset: Dataset, table: AnnotationTable, scheme: LabelScheme, number: int | str) -> Fold:
+def fold_of(dataset: Dataset, table: AnnotationTable, scheme: LabelScheme, number: int | str) -> FoldCases:
     """From `splits_final.json`, which may also be the user's own or stock nnU-Net's, and is checked accordingly."""
     if number == "all":
         splits = [{"train": sorted(table.cases), "val": sorted(table.cases)}]
@@ -42,7 +42,7 @@ def fold_of(dataset: Dataset, table: AnnotationTable, scheme: LabelScheme, numbe
         raise RampError(f"Fold {number} has no validation case with labels to score against. {_remedy(dataset)}")
     validated = {case for other in splits for case in other["val"]}
     never = [case for case, record in table.cases.items() if not (case in validated and record.can_validate)]
-    return Fold(list(split["train"]), validation, never)
+    return FoldCases(list(split["train"]), validation, never)
 
 
 def splits_of(dataset: OpenDataset) -> Splits:

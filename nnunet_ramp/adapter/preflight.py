@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nnunet_ramp.adapter.folds import Fold, fold_of
+from nnunet_ramp.adapter.folds import FoldCases, fold_of
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.errors import RampError, some_of
@@ -16,11 +16,11 @@ from nnunet_ramp.storage.dataset import freshness
 from nnunet_ramp.storage.dataset.ct_window import check_ct_window
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import VALIDATION, Dataset
+from nnunet_ramp.storage.model.choice import DEFAULT_TRAINER
 from nnunet_ramp.storage.model.trained_model import Model
 from nnunet_ramp.training.data.preprocessed import Case, survey
 from nnunet_ramp.training.dataset_facts import facts_of
 
-DEFAULT_TRAINER = "nnUNetTrainerRAMP"
 _NAMELESS = ("muon", "rescue", "rotation_limit")
 """Any trainer may switch these, since they are no part of what one is named for."""
 
@@ -31,7 +31,7 @@ class Run:
     dataset: Dataset
     table: AnnotationTable
     scheme: LabelScheme
-    fold: Fold
+    fold: FoldCases
     cases: dict[str, Case]
     recipe: Recipe
     notes: list[str]

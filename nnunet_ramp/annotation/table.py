@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from nnunet_ramp.annotation.labels import LabelScheme
+from nnunet_ramp.annotation.unions import stand_in
 from nnunet_ramp.errors import RampError, some_of, suggestion
 
 TABLE_KEY = "ramp"
@@ -80,7 +81,10 @@ class CaseRecord(_Frozen):
 
     def contradictions(self, scheme: LabelScheme, values: set[int]) -> tuple[list[str], list[str]]:
         """Of a label map with these values: the structures that it shows unlisted, and the marked ones it lacks."""
-        explained = {value for name in self.annotated for value in scheme.outlines[name]}
+        stored = (
+            stand_in(name, self.annotated, scheme.unions) if name in scheme.unions else name for name in self.annotated
+        )
+        explained = {value for name in stored if name for value in scheme.values[name]}
         erased = [name for name in self.marked if values.isdisjoint(scheme.outlines[name])]
         unlisted = scheme.outlined_by(values - explained)
         return list(unlisted), erased

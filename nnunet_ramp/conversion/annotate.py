@@ -13,7 +13,7 @@ from nnunet_ramp.annotation.summary import ScanFacts, summarise
 from nnunet_ramp.annotation.table import TABLE_KEY, AnnotationTable, CaseRecord, SliceRange
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.conversion.case.annotation_status import Outline, weigh
-from nnunet_ramp.conversion.case.union_outlines import left_to_others, with_stored_unions
+from nnunet_ramp.conversion.case.union_outlines import left_to_others, unclear_unions, with_stored_unions
 from nnunet_ramp.conversion.convert import Conversion, with_remarks
 from nnunet_ramp.conversion.patients import group_numbers, patients_by_pattern, splits_keeping
 from nnunet_ramp.conversion.sources.presence_table import Cell, read_presence, weak_labels
@@ -143,6 +143,11 @@ def annotate(
         }
         known_now, ambiguous[case] = weigh(case, scheme, outlines, weak | content.weak, empty, faults)
         if before is not None:
+            faults += [
+                f"The voxels of {name} in {case} would change their meaning. Draw all its parts in the label file, or "
+                "make the change in the case's source and run `convert --update`."
+                for name in unclear_unions(content.outlines, raw.scheme, before.annotated, known_now["annotated"])
+            ]
             # A weak label alone is no mask, and does not make the case one to validate on.
             known_now["empty"] = [n for n in known_now["empty"] if n in before.outlined or n not in before.annotated]
         records[case] = CaseRecord(

@@ -140,6 +140,7 @@ def _update(
         survey.layout = earlier.layout(survey.layout, survey.notes)
         converted = _convert(config, survey, staging, workers, earlier)
         table, changes = converted.table, earlier.changes(converted.cases)
+        earlier.check_new_absences(config, survey.cases, table)
         history, splits = earlier.folds(table, config.structures, converted.ties, changes, staging, survey.notes)
         if not changes.lines and earlier.is_up_to_date(table, splits, converted.dataset_json):
             if not dry_run:

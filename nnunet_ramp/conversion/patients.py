@@ -1,6 +1,5 @@
 """Which cases belong together."""
 
-import os
 from collections.abc import Hashable, Iterable, Mapping
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -17,7 +16,6 @@ from nnunet_ramp.storage.dataset.splits import (
     leaking_cases,
     listed_cases,
 )
-from nnunet_ramp.storage.folders import RESULTS, version_in
 
 
 def group_numbers(ties: Mapping[str, Iterable[Hashable | None]]) -> dict[str, int | None]:
@@ -54,7 +52,9 @@ def splits_keeping(
     for opened, names in earlier:
         in_place = all(old == new for old, new in names.items())
         chosen = chosen_splits(opened.splits_files, opened.stored_table)
-        if not (chosen := chosen or (opened.splits if in_place and _folds_are_in_use(opened) else [])):
+        # Models of a converted dataset may lie on another machine, and their successors rely on its folds.
+        lasting = in_place and (opened.folder / HISTORY_FILE).is_file()
+        if not (chosen := chosen or (opened.splits if lasting else [])):
             continue
         subject = f"The splits that came with {opened.dataset.name}"
         renamed = [{side: [names[c] for c in cases if c in names] for side, cases in fold.items()} for fold in chosen]
@@ -80,9 +80,3 @@ def splits_keeping(
         if untaught := outlined.difference(*(table.cases[case].outlined for case in fold["train"])):
             notes.append(f"Fold {number} cannot be trained, as none of its cases annotates {some_of(sorted(untaught))}")
     return splits
-
-
-def _folds_are_in_use(opened: OpenDataset) -> bool:
-    """Whether a converted dataset has models or updates, whose successors rely on its patients keeping their folds."""
-    trained = bool(os.environ.get(RESULTS)) and any(opened.dataset.results.glob("*/fold_[0-9]*"))
-    return (opened.folder / HISTORY_FILE).is_file() and (trained or version_in(opened.dataset_json) > 1)

@@ -14,7 +14,7 @@ from nnunet_ramp.storage.dataset.raw_dataset import (
     outlined_structures,
 )
 from nnunet_ramp.storage.dataset.reader import CaseReader, label_files
-from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION, read_json
+from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, PREDICTIONS_FILE, VALIDATION, read_json
 from nnunet_ramp.storage.model.trained_model import Model
 
 PredictionSource = Path | str | Mapping[str, Path]
@@ -64,7 +64,9 @@ def find_predictions(opened: OpenDataset, source: PredictionSource) -> Predictio
             "or a trained model's folder."
         )
     if (theirs := _dataset_json_in(folder)) is not None:
-        _check_same_labels(folder, LabelScheme.from_dataset_json(theirs), opened.scheme)
+        _check_same_labels(folder / "dataset.json", LabelScheme.from_dataset_json(theirs), opened.scheme)
+    if (record := folder / PREDICTIONS_FILE).is_file():
+        _check_same_labels(record, LabelScheme.from_dataset_json(read_json(record)), opened.scheme)
     return PredictionFiles(files)
 
 
@@ -98,6 +100,11 @@ def find_references(
     files = {case: files[case] for case in sorted(predictions.files)}
     if table is None:
         assert folder is not None
+        if joined := [case for case in files if case in known and opened.scheme.unions.keys() & known[case].annotated]:
+            raise RampError(
+                f"The labels of {some_of(joined)} hold a union under the value of one of its parts, and {folder} has "
+                "no annotation table to say so. Leave out --references to score against the dataset's own labels."
+            )
         annotated = _annotated_in(files, opened.dataset_json, missing)
         alone = CaseRecord(source=folder.resolve().name, annotated=())
         fresh: dict[str, Any] = {"presence": {}, "model_labelled": (), "empty": ()}
@@ -120,12 +127,12 @@ def _dataset_json_in(folder: Path) -> dict[str, Any] | None:
     return content if "file_ending" in content else None
 
 
-def _check_same_labels(folder: Path, *schemes: LabelScheme) -> None:
+def _check_same_labels(file: Path, *schemes: LabelScheme) -> None:
     shared = schemes[0].unions.keys() & schemes[1].unions.keys()
     theirs, ours = ({**own.values, **{name: {*own.outlines[name]} for name in shared}} for own in schemes)
     if theirs != ours:
         raise RampError(
-            f"{folder / 'dataset.json'} numbers its structures {theirs}, and the dataset numbers them {ours}. "
+            f"{file} numbers its structures {theirs}, and the dataset numbers them {ours}. "
             "Name the dataset that these label maps belong to."
         )
 
@@ -137,7 +144,7 @@ def _table_beside(folder: Path, scheme: LabelScheme) -> AnnotationTable | None:
     theirs = OpenDataset(folder.parent, raw=folder.name != "gt_segmentations")
     is_training = folder.name in {"labelsTr", *(path.parent.name for path in theirs.label_files.values())}
     if is_training or folder.name == "labelsTs":
-        _check_same_labels(folder.parent, theirs.scheme, scheme)
+        _check_same_labels(folder.parent / "dataset.json", theirs.scheme, scheme)
     return theirs.table if is_training and theirs.stored_table else None
 
 

@@ -16,9 +16,10 @@ from nnunet_ramp.atomic import write_json
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.labelling.completed_dataset import CompletedDataset
 from nnunet_ramp.labelling.filling import OpenLabels
-from nnunet_ramp.labelling.review import REVIEW_FILE, Filled, rank, write_review
+from nnunet_ramp.labelling.review import Filled, rank, write_review
 from nnunet_ramp.parallel import for_each_case, map_cases
 from nnunet_ramp.prediction.predictor import Predictor, find_device
+from nnunet_ramp.prediction.review.page import REVIEW_FILE
 from nnunet_ramp.storage.dataset.ct_window import ct_channels, measure_cases
 from nnunet_ramp.storage.dataset.publish import (
     Description,

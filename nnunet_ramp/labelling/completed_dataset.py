@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnunet_ramp.labelling.review import REVIEW_FILE, Review
+from nnunet_ramp.labelling.review import Review
+from nnunet_ramp.prediction.review.page import REVIEW_FILE
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.model.choice import Choice
 from nnunet_ramp.tables import aligned

@@ -48,7 +48,7 @@ class OpenLabels:
             if isinstance(label, SliceRange) and name in self.missing and value in self.scheme.values[name]:
                 numbers = np.arange(self.given.shape[label.axis])[box[label.axis]]
                 np.moveaxis(allowed, label.axis, 0)[(numbers < label.start) | (numbers >= label.stop)] = False
-        return np.asarray(allowed | (given == value))
+        return np.asarray(allowed if value in self._open_values else allowed | (given == value))
 
     def decide(self, piece: Piece) -> tuple[Labels, Piece]:
         """The labels of the piece's box, and the model's probabilities once the given labels are known."""
@@ -78,6 +78,10 @@ class OpenLabels:
             elif holes.any():
                 nearest = ndimage.distance_transform_edt(~found, spacing, return_distances=False, return_indices=True)
                 area[holes] = area[tuple(nearest[:, holes])]
+            allowed = {part: self.allows(part, box) for part in np.flatnonzero(self._changes[value]).tolist()}
+            beyond_range = holes & ~np.any([(area == part) & where for part, where in allowed.items()], axis=0)
+            for part, where in allowed.items():
+                area[beyond_range & where] = part
         return filled, guessed
 
     @cached_property

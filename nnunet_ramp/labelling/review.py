@@ -7,8 +7,6 @@ from pathlib import Path
 from nnunet_ramp.annotation.table import AnnotationTable
 from nnunet_ramp.tables import write_csv
 
-REVIEW_FILE = "review.csv"
-
 
 @dataclass(frozen=True)
 class Filled:

@@ -29,7 +29,7 @@ def open_pairs(table: AnnotationTable, scheme: LabelScheme) -> list[Pair]:
     return pairs
 
 
-def spread(table: AnnotationTable, candidates: Sequence[Pair], count: int) -> list[Pair]:
+def spread_pairs(table: AnnotationTable, candidates: Sequence[Pair], count: int) -> list[Pair]:
     """Up to `count` of the candidates. Each counts as outlined when the next is chosen, and their order settles ties.
 
     The structure and source with the fewest outlines come first, and within them the patient with the fewest.

@@ -14,7 +14,7 @@ from nnunet_ramp.conversion.drafts.origins import Origins
 from nnunet_ramp.conversion.sources.dicom_source import KEY_FILE
 from nnunet_ramp.errors import RampError, suggestion
 from nnunet_ramp.imaging.image_files import ImageFiles
-from nnunet_ramp.labelling.spreading import Pair, drawn_by_people, open_pairs, spread
+from nnunet_ramp.labelling.spreading import Pair, drawn_by_people, open_pairs, spread_pairs
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.model.trained_model import FINAL_CHECKPOINT, Fold
 from nnunet_ramp.tables import aligned, write_csv
@@ -112,7 +112,7 @@ def suggest(
         if pair.structure in names and table.cases[pair.case].source in places
     ]
     random.Random(table.identity()).shuffle(candidates)
-    chosen = spread(table, candidates, count)
+    chosen = spread_pairs(table, candidates, count)
     found = _described(chosen, opened, origins)
     key = opened.folder / KEY_FILE
     notes = [f"{key} lists the files of each DICOM case."] * key.is_file()

@@ -15,10 +15,10 @@ from nnunet_ramp.imaging.dicom.series_choice import SeriesFilter, choose_scans, 
 from nnunet_ramp.imaging.image_files import Image, ImageFiles
 from nnunet_ramp.imaging.names import ENDING, file_name
 from nnunet_ramp.imaging.patterns import Finder, check_unique, given_names, pair_channels
+from nnunet_ramp.storage.folders import PREDICTIONS_FILE
 
 ORIGINALS_FILE = "originals.json"
 """In a prepared folder: each case's original path and grid."""
-PREDICTIONS_FILE = "predictions.json"
 """In a folder that `predict` wrote: the model and its labels."""
 
 _Named = list[tuple[str, tuple[Image, ...]]]

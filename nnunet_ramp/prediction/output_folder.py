@@ -10,11 +10,12 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.atomic import replacing, write_json, write_text
 from nnunet_ramp.display.overlays import Picture
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.prediction.new_scans import PREDICTIONS_FILE
-from nnunet_ramp.prediction.originals import ENDINGS
+from nnunet_ramp.prediction.originals import ENDINGS, Format
 from nnunet_ramp.prediction.prepare import visible_files
 from nnunet_ramp.prediction.review.findings import ScanReview
 from nnunet_ramp.prediction.review.page import write_review
+from nnunet_ramp.storage.dataset.publish import REPLACED, time_stamp
+from nnunet_ramp.storage.folders import PREDICTIONS_FILE
 
 
 class _Done(BaseModel):
@@ -32,6 +33,7 @@ class OutputFolder:
     def __init__(self, folder: Path, model: str) -> None:
         """`model` is a hash of all that decides the masks, but for the scan."""
         self.folder, self._model, self._records = folder, model, folder / ".review"
+        self._aside = folder / REPLACED / time_stamp()
         if (present := visible_files(folder)) and PREDICTIONS_FILE not in present:
             raise RampError(f"{folder} holds other files. Name a new or empty folder.")
 
@@ -48,19 +50,31 @@ class OutputFolder:
         self._records.mkdir(parents=True, exist_ok=True)
         write_json(self.folder / PREDICTIONS_FILE, {"model": name, "labels": dict(scheme.values)})
 
-    def written(self, case: str, scan: str) -> set[str]:
+    def written(self, case: str, scan: str) -> set[Format]:
         """The formats in which this scan's mask is there."""
         done = self._record(case)
+        there = {name for name, path in self._files(case).items() if path.is_file()}
+        if there and not (done and done.scan):
+            raise RampError(
+                f"{self.folder} holds a mask of {case} that it has no record of. Move it, or pass --overwrite."
+            )
         if done is None or done.review is None:
             return set()
         if done.scan != scan:
             raise RampError(f"{case} is another scan than the one of that name in {self.folder}. Pass --overwrite.")
-        return {name for name, ending in ENDINGS.items() if (self.folder / f"{case}{ending}").is_file()}
+        return there
 
-    def clear(self, case: str) -> None:
+    def set_aside(self, case: str) -> None:
+        """Move its masks, which a person may have corrected, to `replaced/<time>/`."""
         (self._records / f"{case}.json").unlink(missing_ok=True)
-        for ending in ENDINGS.values():
-            (self.folder / f"{case}{ending}").unlink(missing_ok=True)
+        for path in filter(Path.is_file, self._files(case).values()):
+            self._aside.mkdir(parents=True, exist_ok=True)
+            path.rename(self._aside / path.name)
+
+    def begin(self, case: str, scan: str) -> None:
+        """So that the masks of an interrupted run are known to be ours, and unfinished."""
+        if not ((done := self._record(case)) and done.review):
+            self._write(case, _Done(model=self._model, scan=scan))
 
     def finish(self, scan: str, review: ScanReview, pictures: Sequence[Picture]) -> None:
         for number, picture in enumerate(pictures):
@@ -86,6 +100,9 @@ class OutputFolder:
             failed = [case for case, done in records.items() if done.review is None]
             write_review(self.folder, name, scheme, flat, reviews, failed, pictures)
         return reviews
+
+    def _files(self, case: str) -> dict[Format, Path]:
+        return {name: self.folder / f"{case}{ending}" for name, ending in ENDINGS.items()}
 
     def _all(self) -> dict[str, _Done]:
         cases = (path.stem for path in sorted(self._records.glob("[!.]*.json")))

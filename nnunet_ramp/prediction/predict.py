@@ -104,7 +104,7 @@ def predict(
         any_intensity: Take scans whose modality, scale or channel order seems to differ from the training scans'.
         orientation: How the training volumes were stored, such as 'RAS', if the model does not say.
         part: `(3, 10)` predicts the third tenth of the scans. All parts may write to one folder at once.
-        overwrite: Predict finished scans again.
+        overwrite: Predict finished scans again, and move their earlier masks to `replaced/` in the output folder.
 
     Example:
         predict(501, "new_patients", "contours", formats=["rtstruct", "nifti"]).review[0]
@@ -156,6 +156,8 @@ class _Job:
 
     def _finish(self, case: str, images: tuple[Image, ...]) -> tuple[list[Path], bool]:
         """The scan's files, and whether it had to be predicted."""
+        if self.overwrite:
+            self.folder.set_aside(case)
         header = self.intake.header(images)
         original = Original.of(images[0], header, self.intake.layout)
         formats = self.formats or [original.suitable_format(header)]
@@ -164,7 +166,7 @@ class _Job:
             self.notes.setdefault(note, []).append(case)
         with blaming(images[0]):
             digest = _scan_digest(images)
-        there = set() if self.overwrite else self.folder.written(case, digest)
+        there = self.folder.written(case, digest)
         if lacking := [name for name in formats if name not in there]:
             self._predict(case, images, header, original, lacking, digest)
         return [self.folder.folder / f"{case}{ENDINGS[name]}" for name in formats], bool(lacking)
@@ -191,8 +193,7 @@ class _Job:
         stored = turn.inverse().of_array(self.predictor.postprocess(prediction.labels))
         review = review_scan(case, stored, intake.layout.grid(header.grid), scheme, intake.profile, prediction.doubts)
         labels = original.on_grid(stored)
-        if self.overwrite:
-            self.folder.clear(case)
+        self.folder.begin(case, digest)
         for name in formats:
             original.write(self.folder.folder / case, labels, name, scheme, self.dataset)
         self.folder.finish(digest, review, scan_views(channels, intake.channels, labels, header, scheme, review.shown))

@@ -21,12 +21,11 @@ from nnunet_ramp.prediction.inference.pieces import Piece, cuts, model_pieces
 from nnunet_ramp.prediction.inference.preprocessing import nonzero_box
 from nnunet_ramp.prediction.review.agreement import FoldAgreement
 from nnunet_ramp.prediction.review.doubt import Doubts
+from nnunet_ramp.storage.dataset.reader import Labels
 from nnunet_ramp.storage.model.choice import Choice
 from nnunet_ramp.storage.model.trained_model import FINAL_CHECKPOINT, Model
 
 __all__ = ["Piece", "Prediction", "Predictor", "find_device"]
-
-Labels = NDArray[np.integer[Any]]
 
 
 def find_device(name: str | None) -> torch.device:

@@ -11,13 +11,13 @@ from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 from nnunet_ramp.adapter.base import RampTrainer
 from nnunet_ramp.adapter.continuing import check_has_fold
 from nnunet_ramp.adapter.folds import splits_of
-from nnunet_ramp.adapter.preflight import DEFAULT_TRAINER
 from nnunet_ramp.arguments import as_list
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.prediction.predictor import find_device
 from nnunet_ramp.report.models.page import Report, write_report
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import PREPROCESSED, RESULTS, VALIDATION, Dataset, root
+from nnunet_ramp.storage.model.choice import DEFAULT_TRAINER
 from nnunet_ramp.storage.model.predecessor import find_predecessor, reference_to
 from nnunet_ramp.storage.model.trained_model import Model
 from nnunet_ramp.workflow.planning import made_ready

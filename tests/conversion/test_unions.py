@@ -1,19 +1,22 @@
 """One outline for several structures, from the sources file to the completed dataset."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from scipy import ndimage
 
 from nnunet_ramp import OpenDataset, RampError, complete, configure, convert, evaluate, inspect, merge, write_report
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.annotation.table import CaseRecord
+from nnunet_ramp.annotation.table import CaseRecord, SliceRange
 from nnunet_ramp.functional import teaching
 from nnunet_ramp.functional.marginal import DeepMarginalLoss
 from nnunet_ramp.labelling.filling import OpenLabels
+from nnunet_ramp.prediction.inference.pieces import Piece
 from tests.support import phantoms, stock
 from tests.support.targets import ABC, target_of
 from tests.support.workspace import ramp
@@ -111,6 +114,46 @@ def test_a_label_of_an_existing_dataset_becomes_a_union(command):
     assert stored(opened.dataset) == [({"balls", "bar"}, {1, 3}), (set(phantoms.STRUCTURES), {1, 2, 3})]
     assert np.array_equal(opened.labels(max(opened.files)).values[0], full[1])
     assert opened.scheme.structures == phantoms.STRUCTURES
+
+
+def test_a_rim_around_a_drawn_part_is_not_taken_for_the_other():
+    settings, full = sources(["left_ball", "balls"], phantoms.STRUCTURES)
+    narrower = ndimage.binary_erosion(full["a_0"] == 1, iterations=2)
+    phantoms.write_image(Path("0/left_ball.png"), narrower.astype(np.uint8) * 255)
+    convert(settings, 1)
+    assert np.array_equal(OpenDataset.find(1).labels("a_0").values[0], narrower + 2 * (full["a_0"] == 2))
+
+
+def test_a_stand_in_never_comes_to_pass_for_its_own_structure():
+    settings, full = sources(["balls"], phantoms.STRUCTURES)
+    raw = convert(settings, 1).dataset.raw
+    Path("presence.csv").write_text("case,left_ball\na_0,no\n")
+    assert "would change their meaning" in ramp("annotate", 1, "--overwrite", "--table", "presence.csv", status=2)
+    shutil.copytree(raw / "labelsTr", "copies")
+    with pytest.raises(RampError, match="hold a union"):
+        evaluate(1, "copies", references="copies", missing="unknown")
+
+    phantoms.write_image(raw / "labelsTr/a_0.png", full["a_0"] * (full["a_0"] < 3))
+    with pytest.raises(RampError, match="a_0 has gained right_ball"):
+        merge([1], 2)
+    ramp("annotate", 1, "--overwrite")
+    assert stored(1)[0] == ({"left_ball", "right_ball", "balls"}, {1, 2})
+
+
+def test_an_update_takes_parts_that_arrive_later_and_names_outlines_that_went():
+    settings, full = sources(["balls"], ["balls", "bar"], phantoms.STRUCTURES)
+    convert(settings, 1)
+    phantoms.write_image(Path("0/left_ball.png"), (full["a_0"] == 1).astype(np.uint8) * 255)
+    Path("1/bar.png").unlink()
+    assert "no longer give (1): a_1 (bar)" in convert(settings, 1, update=True).summary
+    assert stored(1)[:2] == [({"left_ball", "balls"}, {1, 2}), ({"balls"}, {1})]
+
+
+def test_a_slice_range_of_a_part_holds_inside_its_union():
+    record = CaseRecord(source="", annotated=["ab"], presence={"a": SliceRange(axis=2, start=0, stop=1)})
+    labels, box = OpenLabels(np.ones((1, 1, 3), np.uint8), record, AB_JOINED), (slice(0, 1), slice(0, 1), slice(0, 3))
+    only_a = Piece(box, np.arange(2), np.float32([0.1, 0.9]).reshape(2, 1, 1, 1).repeat(3, 3))
+    assert labels.settled(labels.decide(only_a)[0], (1, 1, 1))[0].tolist() == [[[1, 2, 2]]]
 
 
 def test_a_case_is_scored_on_its_union_and_a_case_with_all_parts_counts_for_it_too():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from nnunet_ramp import AnnotationTable, CaseRecord, RampError, annotate, suggest
 from nnunet_ramp.annotation.labels import LabelScheme
-from nnunet_ramp.labelling.spreading import open_pairs, spread
+from nnunet_ramp.labelling.spreading import open_pairs, spread_pairs
 from tests.support import dicoms
 from tests.support.scan_files import HEART, LUNG, converted, noise, save, write_raw
 from tests.support.workspace import ramp
@@ -47,7 +47,7 @@ def test_a_union_leaves_its_parts_open_unless_it_is_absent():
 def test_no_source_and_structure_is_served_while_one_with_fewer_outlines_waits(cases, count):
     table = table_of(**{f"c{n}": {"source": source, "annotated": names} for n, (source, names) in enumerate(cases)})
     candidates = open_pairs(table, SCHEME)
-    chosen = spread(table, candidates, count)
+    chosen = spread_pairs(table, candidates, count)
     assert len(set(chosen)) == len(chosen) == min(count, len(candidates))
     served, waiting = (
         [(table.cases[case].source, name) for case, name in pairs] for pairs in (chosen, set(candidates) - set(chosen))
@@ -58,7 +58,7 @@ def test_no_source_and_structure_is_served_while_one_with_fewer_outlines_waits(c
 
 def test_every_patient_is_named_before_any_is_named_twice():
     table = table_of(**{f"c{n}": {"annotated": [], "patient": n // 4} for n in range(24)})
-    chosen = spread(table, open_pairs(table, SCHEME), 6)
+    chosen = spread_pairs(table, open_pairs(table, SCHEME), 6)
     assert sorted(table.patient_of(case) for case, _ in chosen) == list(range(6))
     assert Counter(name for _, name in chosen) == dict.fromkeys("abc", 2)
 

@@ -15,7 +15,7 @@ import SimpleITK as sitk
 import tifffile
 from PIL import Image
 
-from nnunet_ramp import RampError, export, predict, prepare, restore
+from nnunet_ramp import RampError, evaluate, export, predict, prepare, restore
 from nnunet_ramp.imaging.formats.readers import open_segments, read_header
 from nnunet_ramp.imaging.formats.slicer import write_segments
 from nnunet_ramp.imaging.mask_placement import place
@@ -175,6 +175,23 @@ def test_a_bad_scan_stops_no_other_and_a_rerun_adds_only_what_lacks(model, monke
     predict(501, "new/c.nii.gz", "out", overwrite=True)
     same(array("out/c.nii.gz"), HEART[::-1])
     assert not Path("out/c.seg.nrrd").exists()
+    assert [path.read_bytes() for path in Path("out/replaced").glob("*/c.nii.gz")] == [edited]
+
+    save("new/c.nii.gz", ct() + 1024)
+    assert predict(501, "new/c.nii.gz", "out", overwrite=True).failures
+    assert not Path("out/c.nii.gz").exists()
+    assert review_rows()[-1]["findings"] == "not predicted"
+
+    shutil.rmtree("out/.review")
+    for _ in range(2):
+        assert "no record of" in predict(501, "new/a.nii.gz", "out").failures[0]
+
+
+def test_masks_are_not_scored_against_a_dataset_that_numbers_its_structures_otherwise(model):
+    predict(501, "i/{case}.nii.gz", "out")
+    Path("out/predictions.json").write_text(json.dumps({"labels": {"lung": [1], "heart": [2]}}))
+    with pytest.raises(RampError, match="numbers its structures"):
+        evaluate(501, "out", references="m")
 
 
 def test_the_parts_of_a_job_array_share_the_scans_and_the_review(model):

@@ -47,7 +47,8 @@ def probabilities(predictor, image, spacing):
     whole = np.full((predictor.outputs, *image.shape[1:]), np.nan)
     for piece in predictor.pieces(image, spacing):
         assert np.isnan(whole[:, *piece.box]).all()
-        whole[:, *piece.box] = piece.dense(predictor.outputs)
+        whole[:, *piece.box] = 0
+        whole[piece.outputs, *piece.box] = piece.probabilities
     return whole
 
 

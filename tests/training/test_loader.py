@@ -59,6 +59,11 @@ def test_a_union_supplies_all_its_parts_or_none():
     assert suppliers(cases[3]) == {frozenset({"both", "c"}), frozenset("abc")}
 
 
+def test_a_part_of_the_base_cases_union_is_not_supplied_as_absent():
+    base = case("base", ("ab",), spans={"a": Span(0, 0.8, 1)})
+    assert donors(base, [], (np.zeros(3), np.full(3, 0.5)), unions={"ab": ("a", "b")}) == {(("base", ("ab",)),)}
+
+
 def test_the_base_case_supplies_what_is_known_to_be_absent():
     base, other = case("base", ("a", "b"), {"b": False}), case("other", ("b",))
     assert donors(base, [other]) == {(("base", ("a", "b")),)}

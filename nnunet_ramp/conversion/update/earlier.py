@@ -9,10 +9,11 @@ from typing import Any
 
 from nnunet_ramp.annotation.table import CASE_LISTS, AnnotationTable
 from nnunet_ramp.conversion.sources.schema import Sources
+from nnunet_ramp.conversion.sources.source_case import SourceCase
 from nnunet_ramp.conversion.update.folds import grown_splits
 from nnunet_ramp.conversion.update.ledger import read_ledger
 from nnunet_ramp.conversion.update.renewal import Renewed, StoredCase
-from nnunet_ramp.errors import RampError, blaming, some_of
+from nnunet_ramp.errors import Faults, RampError, blaming, some_of
 from nnunet_ramp.imaging.channels import scan_signature
 from nnunet_ramp.imaging.formats.readers import read_raster
 from nnunet_ramp.imaging.layout import Layout
@@ -38,6 +39,8 @@ class Changes:
     removed: tuple[str, ...] = ()
     converted: tuple[str, ...] = ()
     """Those whose voxels had to be read from the sources, whatever came of it."""
+    lost: tuple[str, ...] = ()
+    """Each outline that a remaining case no longer has, as `case (structure)`."""
 
     @property
     def lines(self) -> list[str]:
@@ -46,6 +49,7 @@ class Changes:
             "Changed": self.changed,
             "Edited in the dataset, and kept so": self.edited,
             "No longer in the sources, and removed": self.removed,
+            "Outlines that the sources no longer give": self.lost,
         }
         return [f"  {title} ({len(cases)}): {some_of(cases)}" for title, cases in groups.items() if cases]
 
@@ -109,7 +113,27 @@ class EarlierDataset:
             edited=with_fate("edited"),
             removed=tuple(case for case in {**self.table.cases, **self.opened.files} if case not in renewed),
             converted=tuple(sorted(case for case, own in renewed.items() if own.converted)),
+            lost=tuple(
+                f"{case} ({name})"
+                for case, own in renewed.items()
+                if own.outcome.record and (before := self.table.cases.get(case))
+                for name in before.scored
+                if name not in own.outcome.record.scored
+            ),
         )
+
+    def check_new_absences(self, config: Sources, cases: Sequence[SourceCase], table: AnnotationTable) -> None:
+        """An 'absent' for all structures was said of those that there were. Older files may just predate a new one."""
+        faults = Faults()
+        for case in (case for case in cases if case.name in self.table.cases):
+            said = config.sources[case.source].empty
+            faults += [
+                f"{name} is new, and earlier cases of source {case.source} lack it. Say what that means, as in "
+                f'empty = {{ "" = "absent", {name} = "unknown" }}, where "" stands for all other structures.'
+                for name in table.cases[case.name].empty
+                if name not in self.opened.scheme.outlines and name not in said and said.get("") == "absent"
+            ]
+        faults.raise_any()
 
     def folds(
         self,

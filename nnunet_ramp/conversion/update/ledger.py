@@ -17,6 +17,7 @@ from nnunet_ramp.atomic import write_json
 from nnunet_ramp.conversion.case.writer import Outcome, Store
 from nnunet_ramp.conversion.sources.source_case import SourceCase
 from nnunet_ramp.errors import RampError
+from nnunet_ramp.imaging.formats.tiff import spacing_files
 from nnunet_ramp.imaging.image_files import ImageFiles
 from nnunet_ramp.storage.dataset.ct_window import CaseIntensity
 from nnunet_ramp.storage.dataset.history import short_hash
@@ -83,7 +84,7 @@ def _content(path: Path) -> str:
         if path.is_dir():
             return hashlib.sha256(repr([_content(own) for own in sorted(path.iterdir())]).encode()).hexdigest()
         if path.suffix.lower() not in _DETACHED_HEADERS:
-            return case_digest([path])
+            return case_digest([path, *(spacing_files(path) if path.suffix.lower() in (".tif", ".tiff") else ())])
     except OSError:
         pass  # Converting will say what is wrong with it.
     return uuid4().hex  # The voxels lie in another file, so the case never counts as unchanged.

@@ -91,15 +91,19 @@ class _Stack:
         return pixels if "Z" in axes else pixels[None]
 
 
-def _spacing_beside(path: Path) -> tuple[float, ...] | None:
+def spacing_files(path: Path) -> list[Path]:
     """nnU-Net keeps the spacing of NAME_0000.tif and of NAME.tif in NAME.json."""
-    for stem in (path.stem, re.sub(r"_\d{4}$", "", path.stem)):
-        if (beside := path.with_name(f"{stem}.json")).is_file():
-            try:
-                return tuple(np.reshape(json.loads(beside.read_bytes())["spacing"], 3).astype(float).tolist())
-            except (KeyError, TypeError, ValueError):
-                # Other programs keep other things in such a file.
-                continue
+    stems = path.stem, re.sub(r"_\d{4}$", "", path.stem)
+    return [beside for stem in stems if (beside := path.with_name(f"{stem}.json")).is_file()]
+
+
+def _spacing_beside(path: Path) -> tuple[float, ...] | None:
+    for beside in spacing_files(path):
+        try:
+            return tuple(np.reshape(json.loads(beside.read_bytes())["spacing"], 3).astype(float).tolist())
+        except (KeyError, TypeError, ValueError):
+            # Other programs keep other things in such a file.
+            continue
     return None
 
 

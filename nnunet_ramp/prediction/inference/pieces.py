@@ -32,12 +32,6 @@ class Piece:
     probabilities: NDArray[np.float32]
     """`[len(outputs), z, y, x]`."""
 
-    def dense(self, count: int) -> NDArray[np.float32]:
-        """The probabilities of all `count` outputs of the network."""
-        rows = np.zeros((count, *self.probabilities.shape[1:]), np.float32)
-        rows[self.outputs] = self.probabilities
-        return rows
-
     @classmethod
     def mean(cls, pieces: Sequence[Self]) -> Self:
         outputs = np.unique(np.concatenate([piece.outputs for piece in pieces]))

@@ -1,5 +1,6 @@
 """The model that a run continues from: how it is named, and what its weights ask of the plans."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from nnunet_ramp.annotation.table import reading_in
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.dataset.raw_dataset import channel_names
-from nnunet_ramp.storage.folders import RESULTS, Dataset, root
+from nnunet_ramp.storage.folders import RESULTS, Dataset, root, version_in
 from nnunet_ramp.storage.model.trained_model import Model
 
 NETWORK_KEYS = ("architecture", "patch_size")
@@ -21,7 +22,7 @@ _SPACING_TOLERANCE = 0.1
 def find_predecessor(dataset: Dataset, name: str | Path, trainer: str | None = None) -> Model:
     """By its folder, the folder's name, or its configuration. Another dataset's model is `DATASET/NAME`.
 
-    Of several models with that configuration, it is the latest, and then the `trainer`'s.
+    Of several models with that configuration or continued from it, it is the latest, and then the `trainer`'s.
     """
     folder = Path(name).expanduser()
     if folder.is_dir() and Model.is_at(folder := folder.resolve()):
@@ -39,6 +40,9 @@ def find_predecessor(dataset: Dataset, name: str | Path, trainer: str | None = N
         owner = Dataset.find(other) if other else dataset
     models = [model for model in Model.all_of(owner) if model.trained_folds()]
     found = [model for model in models if wanted in (model.name, model.lasting_name, model.configuration)]
+    # Its heirs too, but for one of today's version, which may be the very run that asks.
+    earlier = [model for model in models if owner == dataset and model.version < version_in(dataset.dataset_json())]
+    found += [model for model in earlier if re.fullmatch(rf"{re.escape(wanted)}_from_v\d+", model.configuration)]
     found = [model for model in found if model.version == max(own.version for own in found)]
     found = [model for model in found if model.trainer == trainer] or found
     if len(found) != 1:

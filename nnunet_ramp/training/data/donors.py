@@ -35,7 +35,9 @@ class DonorPool:
         own = list(base.record.outlined)
         if self._settings.weak_labels:
             own = list(base.record.annotated)
-            own += [name for name, span in base.spans.items() if not _overlaps(span, start, stop)]
+            # The voxels of a union may hold the value of an absent part, and would be taught as that.
+            spans = {name: span for name, span in base.spans.items() if name not in covered(own, self._unions)}
+            own += [name for name, span in spans.items() if not _overlaps(span, start, stop)]
         donors = [Donor(base, tuple(own))]
         missing = [self._structures[index] for index in random.permutation(len(self._structures))]
         taken = covered(own, self._unions)

@@ -290,3 +290,21 @@ def test_an_interruption_between_the_two_renames_loses_nothing(first, monkeypatc
     assert contents(first.dataset.raw) == ({} if killed else before)
     assert convert("sources.toml", 501, update=True).changes.converted == ("a_7",)
     assert sorted(os.listdir(os.environ["nnUNet_raw"])) == [first.dataset.name, "replaced"]
+
+
+def test_a_new_structure_is_not_absent_from_earlier_cases_unless_the_source_says_so():
+    def add(number, drawn):
+        save(f"i/{number}.png", noise(number, FLAT_HEART.shape, np.uint8))
+        save(f"m/{number}.png", np.uint8(drawn))
+
+    def settings(empty, **values):
+        source = {"images": "i/{case}.png", "labels": "m/{case}.png", "map": values, "empty": empty}
+        return {"name": "A", "channels": "XR", "structures": list(values), "sources": {"a": source}}
+
+    add(0, FLAT_HEART)
+    convert(settings("absent", heart=1), 1)
+    add(1, np.where(FLAT_HEART, 1, 2 * FLAT_LUNG))
+    with pytest.raises(RampError, match="lung is new"):
+        convert(settings("absent", heart=1, lung=2), 1, update=True)
+    table = convert(settings({"": "absent", "lung": "unknown"}, heart=1, lung=2), 1, update=True).table
+    assert [record.annotated for record in table.cases.values()] == [("heart",), ("heart", "lung")]
