@@ -10,7 +10,7 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.atomic import replacing, write_json, write_text
 from nnunet_ramp.display.overlays import Picture
 from nnunet_ramp.errors import RampError, some_of
-from nnunet_ramp.prediction.originals import ENDINGS, Format
+from nnunet_ramp.prediction.originals import ENDINGS
 from nnunet_ramp.prediction.prepare import visible_files
 from nnunet_ramp.prediction.review.findings import ScanReview
 from nnunet_ramp.prediction.review.page import write_review
@@ -50,7 +50,7 @@ class OutputFolder:
         self._records.mkdir(parents=True, exist_ok=True)
         write_json(self.folder / PREDICTIONS_FILE, {"model": name, "labels": dict(scheme.values)})
 
-    def written(self, case: str, scan: str) -> set[Format]:
+    def written(self, case: str, scan: str) -> set[str]:
         """The formats in which this scan's mask is there."""
         done = self._record(case)
         there = {name for name, path in self._files(case).items() if path.is_file()}
@@ -101,7 +101,7 @@ class OutputFolder:
             write_review(self.folder, name, scheme, flat, reviews, failed, pictures)
         return reviews
 
-    def _files(self, case: str) -> dict[Format, Path]:
+    def _files(self, case: str) -> dict[str, Path]:
         return {name: self.folder / f"{case}{ending}" for name, ending in ENDINGS.items()}
 
     def _all(self) -> dict[str, _Done]:

@@ -15,6 +15,7 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.storage.model.choice import choose_models
+from nnunet_ramp.storage.model.predecessor import find_predecessor
 from nnunet_ramp.trainers import nnUNetTrainerRAMP
 from tests.support import phantoms, stock
 from tests.support.scan_files import contents
@@ -94,6 +95,9 @@ def test_a_model_is_continued_though_planning_has_chosen_another_network(first, 
     assert choose_models(first).models[0].configuration == "first_from_v1"
     with pytest.raises(RampError, match="different structures"):
         choose_models(first, ["first", "first_from_v1"])
+    assert find_predecessor(first, "first").configuration == "first"
+    grow(range(13, 14), BALLS, side=64)
+    assert find_predecessor(first, "first").configuration == "first_from_v1"
 
 
 def test_training_afresh_keeps_the_earlier_model_predicting(first):

@@ -68,7 +68,7 @@ class Classes:
             structure = self.scheme.structures.index(name)
             without = allowed & ~self.membership[:, structure]
             # Where an outline contradicts the range, the outline wins.
-            holds = without.any(1)
+            holds = np.asarray(without.any(1))
             told = known.copy()
             told[:, structure] = holds
             codes = codes + len(allowed) * where
