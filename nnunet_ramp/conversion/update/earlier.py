@@ -78,7 +78,8 @@ class EarlierDataset:
         structures = tuple(dict.fromkeys([*order, *config.structures]))
         # Not `model_copy`, which would keep the cached hierarchy.
         settings: dict[str, Any] = {key: getattr(config, key) for key in Sources.model_fields}
-        return Sources.model_construct(**settings | {"structures": structures})
+        settings["structures"] = structures
+        return Sources.model_construct(**settings)
 
     def layout(self, chosen: Layout, notes: list[str]) -> Layout:
         """New scans are turned as the earlier ones were, whatever most of them are like by now."""
