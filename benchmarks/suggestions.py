@@ -59,11 +59,11 @@ class Simulation:
         yield "uncertainty", self._score(model)
 
         count = ROUNDS * PER_ROUND
-        untouched = [case for case in dict.fromkeys(pair.case for pair in candidates) if not table.cases[case].outlined]
+        cases = [pair.case for pair in candidates]
         for way, pairs in {
-            "stratified": spread(table, candidates, count),
+            "stratified": spread_pairs(table, candidates, count, per_case=1),
             "random pairs": candidates[:count],
-            "whole cases": [Pair(case, name) for case in untouched for name in CHEST][:count],
+            "whole cases": spread_pairs(table, sorted(candidates, key=lambda pair: cases.index(pair.case)), count),
         }.items():
             self._convert(self.first + pairs)
             yield way, self._score(self._train())
@@ -75,7 +75,8 @@ class Simulation:
             image, properties, _ = opened.read_case(case)
             doubts[case] = model.predict(image, properties["spacing"]).doubts
         candidates = open_pairs(opened.table, opened.scheme)
-        return spread(opened.table, sorted(candidates, key=lambda pair: -doubts[pair.case][pair.structure]), PER_ROUND)
+        candidates.sort(key=lambda pair: -doubts[pair.case][pair.structure])
+        return spread_pairs(opened.table, candidates, PER_ROUND, per_case=1)
 
     def _convert(self, outlined: Sequence[Pair]) -> OpenDataset:
         scans = [
@@ -107,9 +108,9 @@ class Simulation:
 
 def print_table(runs: Sequence[dict]) -> None:
     means = {way: np.array([np.mean(run["iou"][way]) for run in runs]) for way in WAYS}
-    print(f"| Way, {len(runs)} seeds | IoU | Minus stratified | Seeds above stratified |\n|---|---|---|---|")
+    print(f"| Way, {len(runs)} seeds | IoU | Minus whole cases | Seeds above whole cases |\n|---|---|---|---|")
     for way, own in means.items():
-        gains = own - means["stratified"]
+        gains = own - means["whole cases"]
         print(f"| {way} | {own.mean():.3f} | {with_interval(gains.tolist())} | {(gains > 0).sum()} |")
 
 

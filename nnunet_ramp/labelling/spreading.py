@@ -9,6 +9,10 @@ from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import AnnotationTable, CaseRecord
 from nnunet_ramp.annotation.unions import covered
 
+# Whole cases did best in benchmarks/suggestions.py, whose cases have three structures, at most four times as common.
+_PER_CASE = 3
+_AS_RARE = 4
+
 
 class Pair(NamedTuple):
     case: str
@@ -29,10 +33,13 @@ def open_pairs(table: AnnotationTable, scheme: LabelScheme) -> list[Pair]:
     return pairs
 
 
-def spread_pairs(table: AnnotationTable, candidates: Sequence[Pair], count: int) -> list[Pair]:
+def spread_pairs(
+    table: AnnotationTable, candidates: Sequence[Pair], count: int, per_case: int = _PER_CASE
+) -> list[Pair]:
     """Up to `count` of the candidates. Each counts as outlined when the next is chosen, and their order settles ties.
 
-    The structure and source with the fewest outlines come first, and within them the patient with the fewest.
+    The structure and source with the fewest outlines come first, and within them the patient with the fewest. The
+    case's other candidates follow at once, up to `per_case` in all, unless they are far more common.
     """
     outlines: Counter[tuple[object, ...]] = Counter()
 
@@ -54,10 +61,19 @@ def spread_pairs(table: AnnotationTable, candidates: Sequence[Pair], count: int)
 
     # Counts only grow, so a rank needs renewing only when it comes to the top.
     waiting, chosen = sorted(map(rank, range(len(candidates)))), list[Pair]()
+    left: dict[str, set[int]] = {}
+    for place, pair in enumerate(candidates):
+        left.setdefault(pair.case, set()).add(place)
     while waiting and len(chosen) < count:
-        if (first := heappop(waiting)) == (renewed := rank(first[-1])):
-            chosen.append(candidates[first[-1]])
-            outlines.update(groups(chosen[-1]))
-        else:
-            heappush(waiting, renewed)
-    return chosen
+        *_, place = first = heappop(waiting)
+        if place not in (places := left[candidates[place].case]):
+            continue
+        if first != rank(place):
+            heappush(waiting, rank(place))
+            continue
+        for fewest, *_, place in sorted(map(rank, places))[:per_case]:
+            if fewest <= _AS_RARE * max(first[0], 1):
+                places.remove(place)
+                chosen.append(candidates[place])
+                outlines.update(groups(chosen[-1]))
+    return chosen[:count]

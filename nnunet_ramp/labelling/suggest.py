@@ -81,8 +81,8 @@ def suggest(
 ) -> Suggestions:
     """Name the pairs of case and structure to outline next. The same dataset always gives the same list.
 
-    They are drawn at random, from the structures, sources and patients that people have outlined least. Only the drafts
-    need a model.
+    Cases are drawn at random from the sources and patients that lack the rarest structures, and each is named with up
+    to three of those. Only the drafts need a model.
 
     Args:
         dataset: Its id or name.

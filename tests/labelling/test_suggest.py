@@ -47,7 +47,8 @@ def test_a_union_leaves_its_parts_open_unless_it_is_absent():
 def test_no_source_and_structure_is_served_while_one_with_fewer_outlines_waits(cases, count):
     table = table_of(**{f"c{n}": {"source": source, "annotated": names} for n, (source, names) in enumerate(cases)})
     candidates = open_pairs(table, SCHEME)
-    chosen = spread_pairs(table, candidates, count)
+    chosen = spread_pairs(table, candidates, count, per_case=1)
+    assert len(set(spread_pairs(table, candidates, count))) == len(chosen)
     assert len(set(chosen)) == len(chosen) == min(count, len(candidates))
     served, waiting = (
         [(table.cases[case].source, name) for case, name in pairs] for pairs in (chosen, set(candidates) - set(chosen))
@@ -56,11 +57,20 @@ def test_no_source_and_structure_is_served_while_one_with_fewer_outlines_waits(c
     assert all(outlines[one] <= outlines[other] + 1 for one in served for other in waiting)
 
 
-def test_every_patient_is_named_before_any_is_named_twice():
+def test_cases_come_whole_and_every_patient_before_any_comes_twice():
     table = table_of(**{f"c{n}": {"annotated": [], "patient": n // 4} for n in range(24)})
-    chosen = spread_pairs(table, open_pairs(table, SCHEME), 6)
-    assert sorted(table.patient_of(case) for case, _ in chosen) == list(range(6))
-    assert Counter(name for _, name in chosen) == dict.fromkeys("abc", 2)
+    chosen = spread_pairs(table, open_pairs(table, SCHEME), 18)
+    assert chosen == [(case, name) for case, _ in chosen[::3] for name in "abc"]
+    assert sorted(table.patient_of(case) for case, _ in chosen[::3]) == list(range(6))
+
+
+def test_a_case_brings_at_most_three_structures_and_no_common_one():
+    many = LabelScheme({name: (value,) for value, name in enumerate("abcdefg", 1)})
+    table = table_of(**{f"c{n}": {"annotated": ["a"] * (n < 20)} for n in range(30)})
+    chosen = spread_pairs(table, open_pairs(table, many), 6)
+    assert sorted(name for _, name in chosen) == list("bcdefg")
+    assert list(Counter(case for case, _ in chosen).values()) == [3, 3]
+    assert {name for _, name in spread_pairs(table, open_pairs(table, SCHEME), 6)} == {"b", "c"}
 
 
 @pytest.fixture
@@ -78,7 +88,8 @@ def test_the_command_names_each_pair_with_its_reason_and_its_original(two_hospit
     printed = ramp("suggest", 501, "-n", 4, "-o", "next.csv")
     with open("next.csv", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
-    assert Counter((row["source"], row["structure"]) for row in rows) == {("a", "heart"): 2, ("b", "lung"): 2}
+    assert [f"{row['source']} {row['structure']}" for row in rows] == ["a heart", "b lung", "b heart", "a heart"]
+    assert rows[1]["case"] == rows[2]["case"]
     assert rows[0]["reason"] == "heart is outlined in 0 of the 4 cases of a and in 2 elsewhere"
     assert Path(rows[0]["original"]) == Path(f"a/{rows[0]['case'][2:]}.nii.gz").absolute()
     assert rows[1]["reason"].endswith("this patient has no outline yet")
