@@ -18,7 +18,7 @@ from benchmarks import datasets
 from benchmarks.scenarios import CHEST, SCENARIOS, Scan
 from benchmarks.tables import with_interval
 from nnunet_ramp.conversion.convert import convert
-from nnunet_ramp.labelling.spreading import Pair, open_pairs, spread
+from nnunet_ramp.labelling.spreading import Pair, open_pairs, spread_pairs
 from nnunet_ramp.prediction.predictor import Predictor
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.folders import Dataset
