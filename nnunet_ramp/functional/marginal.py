@@ -11,6 +11,7 @@ from nnunet_ramp.functional.voxel_sums import voxel_sums
 
 _SMOOTH = 1e-5
 _LEAST_DICE = 1e-20
+_MEMORY = 0.95
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,12 @@ class DeepMarginalLoss:
     """With an ignore label, nnU-Net sums the cross-entropy over the regions where it otherwise averages."""
     rescue_weight: float = 0.0
     rescue_below: float = 1.0
-    """The first target adds that weight times the mean `shortfall` from this Dice, over the structures in view."""
+    """The first target adds that weight times the mean `shortfall` from this Dice, over the lost structures in view."""
     over_ranks: Callable[[Tensor], Tensor] = lambda values: values
     """Sums over DDP's ranks, so that each mean is that of the whole batch."""
 
-    def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Target]) -> Tensor:
-        """One loss per target."""
+    def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Target], record: Tensor | None = None) -> Tensor:
+        """One loss per target. It updates the student's `running_counts`. Without them, all count as lost."""
         weights, per_voxel, per_structure = [], [], []
         for weight, logits in zip(self.weights, outputs, strict=True):
             if weight:
@@ -47,10 +48,16 @@ class DeepMarginalLoss:
                 per_structure.append(sums)
         # Exchanges between ranks stay outside the loop: `torch.compile` cannot resume inside one.
         sums = torch.stack(per_structure)
+        lost = torch.ones_like(sums[0, 0, 0, 0])
+        if record is not None:
+            overlap, predicted_size, true_size, _ = self.over_ranks(sums[0, 0].detach().sum(1))
+            counts = torch.stack([overlap, predicted_size - overlap, true_size - overlap])
+            record.copy_(running_counts(record, counts, true_size > 0.5))
+            lost = (dice_of(record) < self.rescue_below).float()
         if self.batch_dice:
-            terms = self._dice_terms(self.over_ranks(sums.sum(3, keepdim=True)))
+            terms = self._dice_terms(self.over_ranks(sums.sum(3, keepdim=True)), lost)
         else:
-            terms = self.over_ranks(self._dice_terms(sums))
+            terms = self.over_ranks(self._dice_terms(sums, lost))
         dice, scored, missing, in_view = terms
         errors, voxels = self.over_ranks(torch.stack(per_voxel, 1))
         losses = errors / voxels.clamp_min(1) - dice / scored.clamp_min(1)
@@ -59,14 +66,27 @@ class DeepMarginalLoss:
             losses = torch.cat([losses[:, :1] + rescue, losses[:, 1:]], 1)
         return torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum(0)
 
-    def _dice_terms(self, sums: Tensor) -> Tensor:
+    def _dice_terms(self, sums: Tensor, lost: Tensor) -> Tensor:
         """`(4, outputs, targets)`: summed Dice and its count, and the summed shortfall and its count."""
         overlap, predicted_size, true_size, known = sums.unbind(2)
         scored, in_view = known > 0, true_size > 0.5
         sizes = predicted_size + true_size + _SMOOTH
         dice = (2 * overlap + _SMOOTH) / sizes
-        missing = shortfall(2 * overlap / sizes, self.rescue_below)
+        missing = lost * shortfall(2 * overlap / sizes, self.rescue_below)
         return torch.stack([dice * scored, scored.float(), missing * in_view, in_view.float()]).sum((3, 4))
+
+
+def running_counts(record: Tensor, counts: Tensor, told: Tensor) -> Tensor:
+    """`(3, K)`: fading sums of each structure's true positives, false positives and false negatives.
+
+    Only those that the batch has `told` something about change, so a rare structure keeps its record.
+    """
+    return torch.where(told, record * _MEMORY + counts, record)
+
+
+def dice_of(counts: Tensor) -> Tensor:
+    hits, false_alarms, misses = counts
+    return 2 * hits / (2 * hits + false_alarms + misses).clamp_min(1e-6)
 
 
 def shortfall(dice: Tensor, enough: float) -> Tensor:

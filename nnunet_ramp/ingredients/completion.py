@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from nnunet_ramp.functional import teaching
+from nnunet_ramp.functional.marginal import dice_of, running_counts
 from nnunet_ramp.functional.target import Target
 from nnunet_ramp.functional.voxel_sums import overlap_counts
 from nnunet_ramp.ingredients.context import Hardware, Moment, over_ranks
 from nnunet_ramp.recipe.settings import Completion
-
-_MEMORY = 0.95
 
 
 class Completer:
@@ -32,10 +31,8 @@ class Completer:
 
     def _complete(self, logits: Tensor, given: Target, record: Tensor) -> tuple[Target, Tensor, dict[str, Tensor]]:
         counts = over_ranks(overlap_counts(logits, given))
-        # A rare structure keeps its record through the batches that say nothing about it.
-        record = torch.where(counts.sum(0) > 0, record * _MEMORY + counts, record)
-        hits, false_alarms, misses = record
-        learnt = 2 * hits / (2 * hits + false_alarms + misses).clamp_min(1e-6) >= self.settings.min_dice
+        record = running_counts(record, counts, counts.sum(0) > 0)
+        learnt = dice_of(record) >= self.settings.min_dice
         filled = teaching.completed(logits, given, self.settings.confidence, learnt)
         passed = (filled.codes != given.codes) & learnt.any()
         gate = teaching.share_of(passed, teaching.open_voxels(given))

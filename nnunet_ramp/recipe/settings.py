@@ -25,7 +25,7 @@ class Muon(Settings):
 
 class Rescue(Settings):
     weight: Size = 0.5
-    below: Annotated[float, Field(gt=0, le=1)] = 0.6
+    below: Annotated[float, Field(gt=0, le=1)] = 0.3
 
 
 class Vicinal(Settings):

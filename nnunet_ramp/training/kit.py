@@ -46,6 +46,7 @@ class Kit:
         self.steps_done = 0
         self.seed = int(np.random.default_rng().integers(2**31)) if recipe.seed is None else recipe.seed
         self.student_view = hardware.compile(student_view)
+        self.rescue_record = torch.zeros((3, structures), device=hardware.device) if recipe.rescue else None
         self.teacher: MeanTeacher | None = None
         self.completer = Completer(recipe.completion, structures, hardware) if recipe.completion else None
         self.consistency: ConsistencyTerm | None = None
@@ -90,11 +91,13 @@ class Kit:
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self.saved.items()}
         parts |= {"completer": self.completer.state_dict()} if self.completer else {}
-        return {"seed": self.seed, "steps_done": self.steps_done, **parts}
+        return {"seed": self.seed, "steps_done": self.steps_done, "rescue": self.rescue_record, **parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seed, self.steps_done = state["seed"], state["steps_done"]
         for name, part in self.saved.items():
             part.load_state_dict(state[name])
+        if self.rescue_record is not None:
+            self.rescue_record.copy_(state["rescue"])
         if self.completer:
             self.completer.load_state_dict(state["completer"])

@@ -73,7 +73,7 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
         outputs = student.network(images[:size])
     outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
 
-    loss, *on_completed = student.loss(outputs, targets[:2])
+    loss, *on_completed = student.loss(outputs, targets[:2], kit.rescue_record)
     moment.measurements["marginal"] = loss.detach()
     if completion and on_completed:
         moment.measurements["completion"] = on_completed[0].detach()

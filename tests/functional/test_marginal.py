@@ -62,6 +62,18 @@ def test_the_pull_on_a_lost_structure_does_not_fade_with_its_size_or_probability
     assert pull(0.5) == pytest.approx(0.5, abs=0.01)
 
 
+def test_one_bad_batch_does_not_call_the_rescue_but_a_run_of_them_does():
+    labels = torch.tensor([0, 1, 1, 0]).view(1, 1, 1, 4)
+    good, target = 9.0 * torch.nn.functional.one_hot(labels[0], 3).movedim(-1, 1), target_of(labels, ["ab"], AB)
+    bad, record = good.flip(1), torch.zeros(3, 2)
+    loss, plain = DeepMarginalLoss([1.0], rescue_weight=0.5, rescue_below=0.3), marginal_loss(bad, target)
+    for _ in range(20):
+        loss([good], [target], record)
+    rescued = [bool(loss([bad], [target], record) > plain) for _ in range(40)]
+    assert rescued[:10] == [False] * 10
+    assert rescued[-5:] == [True] * 5
+
+
 def test_the_rescue_leaves_alone_what_is_learnt_or_not_in_view():
     labels = torch.tensor([0, 1, 1, 0]).view(1, 1, 1, 4)
     logits, target = 3.0 * torch.nn.functional.one_hot(labels[0], 3).movedim(-1, 1), target_of(labels, ["ab"], AB)
