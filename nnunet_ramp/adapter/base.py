@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nnunet_ramp.adapter import checkpoints, progress_plots, training_log
 from nnunet_ramp.adapter.continuing import Start, find_start, take_over
-from nnunet_ramp.adapter.guards import guarding, without_traceback
+from nnunet_ramp.adapter.guards import check_weights_finite, guarding, without_traceback
 from nnunet_ramp.adapter.loaders import build_loaders, in_workers
 from nnunet_ramp.adapter.preflight import Run, check_previous_stage, plan_run
 from nnunet_ramp.adapter.validation import validate
@@ -23,7 +23,7 @@ from nnunet_ramp.atomic import write_text
 from nnunet_ramp.functional.marginal import DeepMarginalLoss
 from nnunet_ramp.functional.voxel_sums import overlap_counts
 from nnunet_ramp.ingredients.context import Hardware, over_ranks
-from nnunet_ramp.networks.cpu_layout import cpu_has_bfloat16
+from nnunet_ramp.networks.cpu_layout import trains_in_bfloat16
 from nnunet_ramp.networks.prior import start_at_prior
 from nnunet_ramp.recipe.overrides import overridden
 from nnunet_ramp.recipe.settings import Recipe, Rescue
@@ -134,7 +134,8 @@ class RampTrainer(nnUNetTrainer):
 
     def _hardware(self) -> Hardware:
         precision = torch.float16 if self.device.type == "cuda" else None
-        if self.device.type == "cpu" and self.run.recipe.bfloat16 and cpu_has_bfloat16():
+        network = self.configuration_manager.patch_size, self.configuration_manager.pool_op_kernel_sizes
+        if self.device.type == "cpu" and self.run.recipe.bfloat16 and trains_in_bfloat16(*network):
             precision = torch.bfloat16
         # Static shapes: the U-Nets share one code object, so another batch size would slow the student's graph too.
         return (
@@ -234,6 +235,7 @@ class RampTrainer(nnUNetTrainer):
         return moment.measurements
 
     def on_train_epoch_end(self, train_outputs: list[dict[str, Tensor]]) -> None:
+        check_weights_finite(self._bare_network())
         names = ["loss", *self.kit.measured]
         missing = torch.full((), torch.nan, device=self.device)
         values = torch.stack([torch.stack([step.get(name, missing) for step in train_outputs]) for name in names])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import torch
 from filelock import FileLock, Timeout
 
 from nnunet_ramp.errors import RampError
@@ -42,3 +43,12 @@ def without_traceback() -> Iterator[None]:
             raise
         print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def check_weights_finite(network: torch.nn.Module) -> None:
+    """Weights that have become NaN never recover, and the finished model would predict only background."""
+    if not torch.stack([weights.isfinite().all() for weights in network.parameters()]).all():
+        raise RampError(
+            "The training has diverged: some weights are no longer finite. Go on from the last checkpoint with --c. "
+            "If it happens again, configure a lower learning rate, such as muon.learning_rate=0.003."
+        )

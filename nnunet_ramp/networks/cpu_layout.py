@@ -1,17 +1,25 @@
 """The memory layout in which a CPU runs nnU-Net's networks fastest. Weights and results stay what they are."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 _Network = TypeVar("_Network", bound=nn.Module)
+_THINNEST = 3
 
 
 def cpu_has_bfloat16() -> bool:
     """Whether it computes in bfloat16 natively. Other CPUs emulate that, many times slower than float32."""
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def trains_in_bfloat16(patch: Sequence[int], strides: Sequence[Sequence[int]]) -> bool:
+    """Whether this CPU can train a network so. oneDNN gets the gradient of a kernel wrong on a thinner feature map."""
+    return cpu_has_bfloat16() and bool((np.divide(patch, np.prod(strides, axis=0)) >= _THINNEST).all())
 
 
 def laid_out_for_cpu(network: _Network) -> _Network:

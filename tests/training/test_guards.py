@@ -131,3 +131,12 @@ def test_a_full_disk_is_named_and_leaves_a_run_that_resumes(planned, monkeypatch
     assert [path.name for path in folder.glob("*.pth")] == ["checkpoint_latest.pth"]
     stock.train(FLAT, name, continue_training=True)
     assert checkpoint_in(folder)["ramp"]["kit"]["steps_done"] == 6
+
+
+def test_a_diverged_run_stops_before_it_saves_a_model(planned):
+    trainer = trainer_for(FLAT)
+    trainer.initialize()
+    next(trainer.network.parameters()).data[0] = float("nan")
+    with pytest.raises(RampError, match="diverged"):
+        trainer.run_training()
+    assert not list(Path(trainer.output_folder).glob("*.pth"))

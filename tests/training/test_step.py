@@ -236,7 +236,7 @@ def test_autocast_with_a_gradient_scaler(planned, monkeypatch, dataset, precisio
     [(True, "on", torch.bfloat16), (True, "off", torch.float32), (False, "on", torch.float32)],
 )
 def test_a_cpu_trains_in_bfloat16_where_it_has_that(planned, monkeypatch, native, setting, precision):
-    monkeypatch.setattr("nnunet_ramp.adapter.base.cpu_has_bfloat16", lambda: native)
+    monkeypatch.setattr("nnunet_ramp.networks.cpu_layout.cpu_has_bfloat16", lambda: native)
     trainer, types = started(FLAT, "", f"bfloat16={setting}"), set()
     trainer.network.register_forward_hook(lambda _, __, outputs: types.add(outputs[0].dtype))
     assert stepped(trainer, 1)[0]["loss"].isfinite()
