@@ -65,7 +65,7 @@ def test_the_pull_on_a_lost_structure_does_not_fade_with_its_size_or_probability
 def test_one_bad_batch_does_not_call_the_rescue_but_a_run_of_them_does():
     labels = torch.tensor([0, 1, 1, 0]).view(1, 1, 1, 4)
     good, target = 9.0 * torch.nn.functional.one_hot(labels[0], 3).movedim(-1, 1), target_of(labels, ["ab"], AB)
-    bad, record = good.flip(1), torch.zeros(3, 2)
+    bad, record = good[:, [1, 0, 2]], torch.zeros(3, 2)
     loss, plain = DeepMarginalLoss([1.0], rescue_weight=0.5, rescue_below=0.3), marginal_loss(bad, target)
     for _ in range(20):
         loss([good], [target], record)

@@ -84,7 +84,7 @@ def test_a_raw_export_gets_contours_and_only_they_name_the_patient(model):
     for path in files:
         shutil.copy(path, "export")
         content = pydicom.dcmread(Path("export", path.name))
-        content.Manufacturer = "Clinic"
+        content.ApprovalStatus = "APPROVED"
         content.save_as(Path("export", path.name))
     again = converted('dicom = "export"', channels=["CT"], dataset_id=502)
     assert [array(path).tolist() for path in (again.dataset.raw / "labelsTr").iterdir()] == [HEART.tolist()] * 2
@@ -180,7 +180,7 @@ def test_a_bad_scan_stops_no_other_and_a_rerun_adds_only_what_lacks(model, monke
     save("new/c.nii.gz", ct() + 1024)
     assert predict(501, "new/c.nii.gz", "out", overwrite=True).failures
     assert not Path("out/c.nii.gz").exists()
-    assert review_rows()[-1]["findings"] == "not predicted"
+    assert [row["findings"] for row in review_rows() if row["case"] == "c"] == ["not predicted"]
 
     shutil.rmtree("out/.review")
     for _ in range(2):

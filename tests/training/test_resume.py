@@ -152,7 +152,7 @@ def test_our_part_of_a_checkpoint_holds_only_tensors_and_builtins(planned, tmp_p
     trainer.save_checkpoint(str(tmp_path / "checkpoint_final.pth"))
     torch.save(checkpoint_in(tmp_path)["ramp"], tmp_path / "ours.pth")
     state = torch.load(tmp_path / "ours.pth", weights_only=True)
-    assert set(state["kit"]) == {"seed", "steps_done", "completer", "teacher", "noise", "discriminator"}
+    assert set(state["kit"]) == {"seed", "steps_done", "rescue", "completer", "teacher", "noise", "discriminator"}
 
 
 def test_an_auxiliary_network_keeps_the_kind_of_optimiser_that_suits_the_device_it_resumes_on(planned):

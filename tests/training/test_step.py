@@ -134,7 +134,7 @@ CHANGES = {
     "distortion.gain": 0.9,
     "distortion.noise": 1,
     "vicinal.alpha": "inf",
-    "vicinal.share": 1,
+    "vicinal.share": 0.1,
     "vicinal.until": 1,
     "vicinal.max_cases": 2,
     "vicinal.epsilon": 0.5,
@@ -150,7 +150,7 @@ CHANGES = {
     "teacher.completion.mixing.max_side": 1,
     "teacher.consistency.passes": 1,
     "teacher.consistency.weight": 5,
-    "teacher.consistency.dropout": 0.1,
+    "teacher.consistency.dropout": 0.5,
     "teacher.consistency.contour.scale": 2,
     "teacher.consistency.contour.learning_rate": 0.1,
 }
@@ -176,14 +176,14 @@ def test_every_setting_changes_the_result(planned):
 
 
 def test_contour_noise_reaches_only_the_open_samples_and_those_are_not_supervised(planned):
-    trainer = started(FLAT, "_ContourNoise", "teacher.consistency.distorted=off")
+    trainer = started(FLAT, "_ContourNoise", "teacher.consistency.distorted=off", "teacher.labelled_share=0.5")
     batch = unpacked(next(trainer.dataloader_train), trainer.device)
     seen = {}
     trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
 
-    def loss(outputs, targets):
+    def loss(outputs, targets, record):
         seen["known"] = targets[0].known.flatten(1).any(1)
-        return trainer.loss(outputs, targets)
+        return trainer.loss(outputs, targets, record)
 
     step.train_step(
         step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()
@@ -203,9 +203,9 @@ def test_the_student_gets_labels_that_lie_on_its_view(planned, dataset, suffix):
     seen, targets = {}, []
     trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
 
-    def loss(outputs, both):
+    def loss(outputs, both, record):
         targets.extend(target.probabilities.sum(1, keepdim=True) > 0 for target in both)
-        return trainer.loss(outputs, both)
+        return trainer.loss(outputs, both, record)
 
     step.train_step(
         step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()

@@ -20,7 +20,7 @@ from nnunet_ramp.trainers import nnUNetTrainerRAMP
 from tests.support import phantoms, stock
 from tests.support.scan_files import contents
 from tests.support.workspace import ramp
-from tests.training.trainers import checkpoint_in, fold_folder, log_of
+from tests.training.trainers import checkpoint_in, fold_folder, log_of, log_of
 
 BALLS = ["left_ball", "right_ball"]
 FIRST, KEPT = (f"nnUNetTrainerRAMP__{plans}__first" for plans in ("nnUNetPlans", "nnUNetPlans_v1"))
@@ -96,7 +96,7 @@ def test_a_model_is_continued_though_planning_has_chosen_another_network(first, 
     with pytest.raises(RampError, match="different structures"):
         choose_models(first, ["first", "first_from_v1"])
     assert find_predecessor(first, "first").configuration == "first"
-    grow(range(13, 14), BALLS, side=64)
+    grow(range(13, 14), ["bar", *BALLS], side=64)
     assert find_predecessor(first, "first").configuration == "first_from_v1"
 
 
@@ -117,7 +117,7 @@ def test_training_afresh_keeps_the_earlier_model_predicting(first):
 
     nnunet_ramp.train(7, "first", 0, device="cpu")
     assert (first.results / KEPT / "fold_0" / "checkpoint_final.pth").read_bytes() == weights
-    assert len(list((first.results / KEPT).glob("*/training_log*"))) == 3  # With those of the two refused starts.
+    assert "Training done" in log_of(first.results / KEPT / "fold_0")
     assert choose_models(first).models[0].name == FIRST
     for folder in ("new", "by_stock"):
         Path(folder).mkdir()

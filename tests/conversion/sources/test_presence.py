@@ -71,12 +71,13 @@ def test_a_table_means_the_same_however_it_was_saved(
 def test_a_cell_is_read_as_written_or_refused_by_name(cell):
     words = {"": None, "y": True, "1": True, "n": False, "no": False, "0": False}
     words |= {f"{digit}.{'0' * zeros}": bool(digit) for digit in (0, 1) for zeros in (1, 2, 3)}
-    ends = re.fullmatch(r"(\d+) *(?:\.\.+|-) *(\d+)", cell.strip())
+    meant = cell.replace("\0", "").strip()  # NUL is padding.
+    ends = re.fullmatch(r"(\d+) *(?:\.\.+|-) *(\d+)", meant)
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, "t.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("case", "heart"), ("007", "no"), ("12", cell)])
-        if cell.strip() in words:
-            assert read(f"{folder}/t.csv") == {"a_007": {"heart": False}, "a_12": {"heart": words[cell.strip()]}}
+        if meant in words:
+            assert read(f"{folder}/t.csv") == {"a_007": {"heart": False}, "a_12": {"heart": words[meant]}}
         elif ends and 1 <= int(ends[1]) <= int(ends[2]):
             assert read(f"{folder}/t.csv")["a_12"] == {"heart": range(int(ends[1]) - 1, int(ends[2]))}
         else:
