@@ -236,18 +236,11 @@ class RampTrainer(nnUNetTrainer):
 
     def on_train_epoch_end(self, train_outputs: list[dict[str, Tensor]]) -> None:
         check_weights_finite(self._bare_network())
-        names = ["loss", *self.kit.measured]
-        missing = torch.full((), torch.nan, device=self.device)
-        values = torch.stack([torch.stack([step.get(name, missing) for step in train_outputs]) for name in names])
-        loss_went_wrong = not values[0].isfinite().all()
-        totals = over_ranks(torch.stack([values.nansum(1), (~values.isnan()).sum(1)]))
-        means = dict(zip(names, (totals[0] / totals[1]).tolist(), strict=True))
-        self.logger.log("train_losses", np.nan if loss_went_wrong else means["loss"], self.current_epoch)
-        for name in self.kit.measured:
-            self.logger.log(_LOG_PREFIX + name, means[name], self.current_epoch)
-        self.print_to_log_file(
-            ", ".join(f"{name} {means[name]:.4f}" for name in names[1:] if not np.isnan(means[name]))
-        )
+        loss, terms = training_log.epoch_means(train_outputs, self.kit.measured)
+        self.logger.log("train_losses", loss, self.current_epoch)
+        for name, mean in terms.items():
+            self.logger.log(_LOG_PREFIX + name, mean, self.current_epoch)
+        self.print_to_log_file(", ".join(f"{name} {mean:.4f}" for name, mean in terms.items() if not np.isnan(mean)))
 
     def validation_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         ready = unpacked(batch, self.device)

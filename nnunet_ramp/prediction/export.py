@@ -220,16 +220,12 @@ def _write_checkpoint(
     model: Model, fold: Fold, name: str, plans: dict[str, Any], dataset_json: dict[str, Any], file: IO[bytes]
 ) -> None:
     import torch
-    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
-    from nnunetv2.utilities.label_handling.label_handling import determine_num_input_channels
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-    stored = model.load_checkpoint(fold, name)
-    manager = PlansManager(plans)
-    configuration = manager.get_configuration(model.configuration)
-    inputs = determine_num_input_channels(manager, configuration, dataset_json)
-    outputs = manager.get_label_manager(dataset_json).num_segmentation_heads
-    network = nnUNetTrainer.build_network_architecture(manager, configuration, inputs, outputs, True)
+    from nnunet_ramp.prediction.inference.networks import planned_network
+
+    stored, manager = model.load_checkpoint(fold, name), PlansManager(plans)
+    network = planned_network(manager, manager.get_configuration(model.configuration), dataset_json)
     try:
         network.load_state_dict(stored["network_weights"])
     except RuntimeError:

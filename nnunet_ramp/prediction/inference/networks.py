@@ -36,6 +36,14 @@ def own_network_builder(trainer: str) -> Callable[..., nn.Module] | None:
     return None if builder is nnUNetTrainer.build_network_architecture else builder
 
 
+def planned_network(plans: Any, settings: Any, dataset_json: dict[str, Any]) -> nn.Module:
+    """What stock nnU-Net builds from its managers, without the seconds that importing its trainer takes."""
+    inputs = determine_num_input_channels(plans, settings, dataset_json)
+    outputs = plans.get_label_manager(dataset_json).num_segmentation_heads
+    arguments = settings.network_arch_init_kwargs, settings.network_arch_init_kwargs_req_import
+    return get_network_from_plans(settings.network_arch_class_name, *arguments, inputs, outputs, False, False)
+
+
 class Networks:
     """Tiles and outputs have three spatial axes. A 2D network's tile is one slice."""
 
@@ -64,13 +72,10 @@ class Networks:
 
     def _build(self, trainer: str) -> Any:
         settings = self.configuration
-        inputs = determine_num_input_channels(self.plans, settings, self.dataset_json)
         if builder := own_network_builder(trainer):
+            inputs = determine_num_input_channels(self.plans, settings, self.dataset_json)
             return builder(self.plans, settings, inputs, self.outputs, enable_deep_supervision=False)
-        arguments = settings.network_arch_init_kwargs, settings.network_arch_init_kwargs_req_import
-        network = get_network_from_plans(
-            settings.network_arch_class_name, *arguments, inputs, self.outputs, False, False
-        )
+        network = planned_network(self.plans, settings, self.dataset_json)
         return laid_out_for_cpu(network) if self.device.type == "cpu" else network
 
     def logits(self, tile: Tensor, watch: Callable[[Tensor], None]) -> Tensor:
