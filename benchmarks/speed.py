@@ -73,6 +73,14 @@ def print_steps(settings: list[Setting], trainers: list[str], rounds: int, jobs:
             print(f"| `{name}` | {seconds / stock_seconds:.2f} | {memory / stock_memory:.2f} |", flush=True)
 
 
+def print_precision(settings: list[Setting], rounds: int) -> None:
+    for setting in settings:
+        configure(setting.dataset_id, "float32", setting.configuration, bfloat16=False)
+        subjects = [setting.subject(_OURS), Subject(setting.dataset_id, "float32", _OURS)]
+        (mixed, _), (single, _) = timing.step_costs(subjects, rounds, 1).values()
+        print(f"{setting.name}: a step in bfloat16 takes {mixed / single:.2f} of the time in float32", flush=True)
+
+
 def print_loader(settings: list[Setting]) -> None:
     for setting in settings:
         subjects = [setting.subject(name) for name in (STOCK, _OURS, f"{_OURS}_Vicinal")]
@@ -85,21 +93,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description="Measure the speed tables of docs/reference/benchmarks.md, on a GPU if any."
     )
-    parser.add_argument("part", choices=("steps", "structures", "loader"))
+    parser.add_argument("part", choices=("steps", "precision", "structures", "loader"))
     parser.add_argument("--data", type=Path, default=os.environ.get("NNUNET_RAMP_DATA"), help="or NNUNET_RAMP_DATA")
     parser.add_argument("--work", type=Path, default=Path("benchmark-runs"))
     parser.add_argument("--trainers", nargs="+", default=[_OURS + suffix for suffix in suffixes])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=1, help="trainers that compile side by side, before the timing")
     options = parser.parse_args()
-    if options.part == "steps" and options.data is None:
+    if options.part in ("steps", "precision") and options.data is None:
         parser.error("name the data folder with --data or NNUNET_RAMP_DATA")
     work = options.work.resolve() / "speed"
     datasets.use_folders(work)
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    parts = {"steps": partial(step_settings, options.data), "structures": structure_settings, "loader": loader_settings}
-    settings = parts[options.part]()  # type: ignore[operator]
+    made_up = {"structures": structure_settings, "loader": loader_settings}
+    settings = made_up[options.part]() if options.part in made_up else step_settings(options.data)
     for setting in settings:
         if not (done := work / f"{setting.dataset_id}.done").exists():
             setting.build(work / str(setting.dataset_id), setting.dataset_id)
@@ -107,6 +115,8 @@ def main() -> None:
     print(f"On {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}, with {os.cpu_count()} CPU cores", flush=True)
     if options.part == "loader":
         print_loader(settings)
+    elif options.part == "precision":
+        print_precision(settings, options.rounds)
     else:
         print_steps(settings, options.trainers, options.rounds, options.jobs)
 

@@ -19,7 +19,7 @@ from benchmarks.scenarios import SCENARIOS
 
 Results = dict[str, dict[str, dict[int, Any]]]
 """By scenario, method and seed."""
-_TIMED = {"chest-5-64px": "tuning", "atrium": "test"}
+_TIMED = {"chest-5-64px": "tuning"}
 _EPOCHS = (3, 5, 10, 20, 30, 100)
 
 
@@ -59,7 +59,7 @@ def print_tables(results: Results, methods: list[str]) -> None:
 
 def plot_time(options: argparse.Namespace, path: Path) -> None:
     """Score against training time, for each length that has been run on seed 0. Each dot is a whole run."""
-    figure = Figure(figsize=(4 * len(_TIMED), 3.2), layout="constrained")
+    figure = Figure(figsize=(6.4 * len(_TIMED), 3.6), layout="constrained")
     for panel, (name, split) in zip(figure.subplots(1, len(_TIMED), squeeze=False)[0], _TIMED.items(), strict=True):
         scores = replace(options.scores, split=split)
         for method, label in (("oracle", "nnU-Net, every label"), ("RAMP", "nnUNetTrainerRAMP, partial labels")):
