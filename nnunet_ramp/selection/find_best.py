@@ -77,6 +77,7 @@ def find_best(
             Observation(overlap.dice, case, references.records[case].patient_key(case), name)
             for case, scored in counts.items()
             for name, overlap in scored.items()
+            if name in reader.scheme.structures  # A union's voxels are its parts', and would count twice.
         )
         return Candidate(members, dice, mean_dice(counts, reader.scheme.structures))
 
@@ -84,7 +85,7 @@ def find_best(
     with replacing_folder(folder) as scratch:
         files: dict[tuple[Model, ...], Mapping[str, Path]] = {(model,): predictions[model] for model in models}
         counts = {key: score_cases(reader, each, references, overlaps_of) for key, each in files.items()}
-        validated = validated_structures(counts[(models[0],)])
+        validated = validated_structures(counts[(models[0],)]).intersection(reader.scheme.structures)
         if not validated:
             raise RampError("No validation case holds an annotated structure, so there is nothing to choose by.")
         for number, pair in enumerate(pairs):

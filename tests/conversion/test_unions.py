@@ -10,7 +10,18 @@ import SimpleITK as sitk
 import torch
 from scipy import ndimage
 
-from nnunet_ramp import OpenDataset, RampError, complete, configure, convert, evaluate, inspect, merge, write_report
+from nnunet_ramp import (
+    OpenDataset,
+    RampError,
+    complete,
+    configure,
+    convert,
+    evaluate,
+    find_best,
+    inspect,
+    merge,
+    write_report,
+)
 from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import CaseRecord, SliceRange
 from nnunet_ramp.functional import teaching
@@ -65,6 +76,10 @@ def test_a_union_gets_no_label_and_keeps_its_meaning_through_merge_and_annotate(
     ramp("annotate", 1, "--overwrite")
     assert stored(1) == stored(2) == AS_STORED
     assert not [problem for problem in inspect(1, output="page.html").problems if "too few" not in problem]
+
+
+def test_a_source_with_the_parts_is_not_said_to_lack_their_union():
+    assert "no mask file" not in convert(sources(phantoms.STRUCTURES, phantoms.STRUCTURES)[0], 1).summary
 
 
 def test_empty_masks_beside_a_union_or_a_part_are_not_taken_for_absence():
@@ -200,6 +215,10 @@ def test_a_model_learns_the_parts_and_complete_divides_each_union():
     stock.train(1, "quick", 0)
     write_report(1, output="report.html")
     assert "balls" in Path("report.html").read_text()
+    best = find_best(1).best
+    scores = evaluate(1, best.name)
+    assert scores.structures["balls"].dice.cases
+    assert (best.dice.mean, best.dice.cases) == (pytest.approx(scores.overall.dice.mean), scores.overall.dice.cases)
     complete(1, 2, device="cpu")
     opened = OpenDataset.find(2)
     for case in (f"a_{number}" for number in range(6)):

@@ -70,7 +70,9 @@ def find_cases(name: str, config: Sources, finder: Finder, faults: Faults, notes
         )
     if strays:
         notes.append(f"Files of {name} that belong to no image, left out: {some_of(dict.fromkeys(strays), 20)}")
-    if lost := [own for own in masks if masks[own] and not any(own in case.outlines or case.keys for case in cases)]:
+    lost = [own for own in masks if masks[own] and not any(own in case.outlines or case.keys for case in cases)]
+    drawn = {own for case in cases for own in case.outlines}
+    if lost := [own for own in lost if not drawn.issuperset(config.unions.get(own, [own]))]:
         notes.append(f"Source {name} has no mask file for: {some_of(lost, 200)}")
     if paired and (bare := [case.name for case in cases if not case.masks and not case.labels]):
         notes.append(f"Images of {name} with no mask or label file, used as unlabelled: {some_of(bare, 20)}")
