@@ -264,7 +264,7 @@ def build(download: Download, options: Namespace) -> None:
         if test:
             add_test_set(test_set, conversion.dataset, len(download.channels))
     print(f"{conversion.summary}\n\nWrote {conversion.dataset.raw}, with {len(test)} test patients in imagesTs.")
-    print(f"Next: nnUNetv2_plan_and_preprocess -d {options.dataset_id}")
+    print(f"Next: nnunet-ramp train {options.dataset_id}")
 
 
 def run(find: Callable[[], Download], options: Namespace) -> None:

@@ -74,7 +74,7 @@ def _from_predecessor(run: Run, name: str, plans: Any, configuration: Any, fold:
         )
     notes = [f"Continuing from fold {fold} of {name}."]
     if new := [own for own in run.scheme.structures if own not in scheme.structures]:
-        notes.append(f"It does not know {some_of(new, 30)}, which start from the prior.")
+        notes.append(f"New to it, and starting from the prior: {some_of(new, 30)}.")
     for channel in ct_channels(dataset_json):
         before, today = (_window(own, channel) for own in (its_plans, plans))
         notes += [f"Its CT window was {before}, and is {today} from now on."] * (before != today)

@@ -170,4 +170,4 @@ def _report(conversion: "Conversion", dry_run: bool) -> None:
     if dry_run:
         print("Nothing was written.")
     elif conversion.changes is None:
-        print(f"Wrote {conversion.dataset.raw}. Next: nnUNetv2_plan_and_preprocess -d {conversion.dataset.id}")
+        print(f"Wrote {conversion.dataset.raw}. Next: nnunet-ramp train {conversion.dataset.id}")

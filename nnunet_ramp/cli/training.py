@@ -4,10 +4,12 @@ from typing import Annotated
 
 import typer
 
+from nnunet_ramp.cli.models import Device, ListsAsInNnUNet
+
 commands = typer.Typer()
 
 
-@commands.command()
+@commands.command(cls=ListsAsInNnUNet)
 def train(
     dataset: Annotated[str, typer.Argument(metavar="ID", help="The dataset's id or name.")],
     configuration: Annotated[
@@ -15,9 +17,9 @@ def train(
         typer.Option("-c", "--configuration", help="By default 3d_fullres for volumes, and 2d for pictures."),
     ] = None,
     folds: Annotated[
-        list[str] | None, typer.Option("-f", "--fold", help="A number, or all. May be repeated. By default each fold.")
+        list[str] | None, typer.Option("-f", "--fold", help="The folds, such as 0 1 or all. By default each fold.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="cuda, cpu or mps. By default a GPU if there is one.")] = None,
+    device: Device = None,
     small: Annotated[bool, typer.Option("--small", help="Narrow the network and the batch for a CPU.")] = False,
     trainer: Annotated[str, typer.Option("-tr", "--trainer", help="One of our trainers.")] = "nnUNetTrainerRAMP",
     plans: Annotated[str, typer.Option("-p", "--plans", help="The name of the plans.")] = "nnUNetPlans",
@@ -59,12 +61,9 @@ def configure(
     """Add a plans configuration with its own length and recipe."""
     import shlex
 
-    from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
     from nnunet_ramp.training.configure import configure
 
     options = [] if plans == "nnUNetPlans" else ["-p", plans]
     for added in configure(dataset, name, base, small, settings or (), plans):
-        opened = OpenDataset.find(dataset)
-        fold = "all" if opened.stored_table and not opened.splits else "0"  # Without a table, nnU-Net makes folds.
-        command = shlex.join(["nnUNetv2_train", dataset, added, fold, "-tr", "nnUNetTrainerRAMP", *options])
+        command = shlex.join(["nnunet-ramp", "train", dataset, "-c", added, *options])
         print(f"Added {added}. Train it with: {command}")

@@ -1,6 +1,8 @@
 """From a raw dataset to trained folds and their report."""
 
+import io
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,7 +88,8 @@ def train(
 
 def _check_trainer(name: str) -> None:
     try:
-        kind = recursive_find_trainer_class_by_name(name)
+        with redirect_stdout(io.StringIO()):
+            kind = recursive_find_trainer_class_by_name(name)
     except RuntimeError:
         raise RampError(f"nnU-Net finds no trainer {name}.") from None
     if not issubclass(kind, RampTrainer):

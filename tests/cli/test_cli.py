@@ -31,7 +31,7 @@ def test_annotate_and_merge(workspace):
     write_dataset(1, ONE_EACH, table=False)
     assert "--missing unknown" in ramp("annotate", 1, status=2)
     assert "Nothing was written" in ramp("annotate", 1, "--missing", "unknown", "--dry-run")
-    assert "Next: nnUNetv2_plan" in ramp("annotate", 1, "--missing", "unknown", "--missing", "bar=absent")
+    assert "Next: nnunet-ramp train 1" in ramp("annotate", 1, "--missing", "unknown", "--missing", "bar=absent")
     assert OpenDataset.find(1).table.cases["case_000"].annotated == ("left_ball", "bar")
     assert "OUTER=INNER" in ramp("merge", 1, "-d", 2, "--region", "bar", status=2)
     assert "Dataset002_Small" in ramp(

@@ -16,7 +16,9 @@ def test_training_with_spawned_workers(planned, tmp_path):
         "if sys.orig_argv[1].endswith('nnUNetv2_train'): multiprocessing.set_start_method('spawn'); print('spawning')\n"
     )
     settings = ["epochs=1", "steps_per_epoch=12", "validation_steps=1"]
-    assert "nnUNetv2_train 1 quick 0" in run_command("nnunet-ramp", "configure", FLAT, "quick", "--small", *settings)
+    assert "nnunet-ramp train 1 -c quick" in run_command(
+        "nnunet-ramp", "configure", FLAT, "quick", "--small", *settings
+    )
     arguments = [FLAT, "quick", 0, "-tr", "nnUNetTrainerRAMP", "-device", "cpu"]
     printed = run_command("nnUNetv2_train", *arguments, PYTHONPATH=str(tmp_path))
     assert "spawning" in printed

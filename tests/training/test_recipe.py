@@ -2,10 +2,8 @@ import json
 import math
 
 import pytest
-from typer.testing import CliRunner
 
 from nnunet_ramp.annotation.sides import named_for_a_side
-from nnunet_ramp.cli import app
 from nnunet_ramp.errors import RampError
 from nnunet_ramp.recipe.adaptation import DatasetFacts, adapted
 from nnunet_ramp.recipe.overrides import overridden, parse_settings
@@ -13,7 +11,7 @@ from nnunet_ramp.recipe.settings import DEFAULT, Recipe
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.trainers import nnUNetTrainerRAMP_Full
 from nnunet_ramp.training.configure import configure
-from tests.support import phantoms, stock
+from tests.support import stock
 from tests.training.trainers import FLAT, short, trainer_for
 
 
@@ -76,15 +74,6 @@ def test_named_trainers_may_switch_what_they_are_not_named_for(planned):
 def test_the_papers_trainers_mix_every_sample_to_the_end(planned, suffix):
     vicinal = trainer_for(FLAT, suffix, "vicinal.alpha=2").run.recipe.vicinal
     assert (vicinal.share, vicinal.until) == (1, 1)
-
-
-@pytest.mark.parametrize(("changes", "fold"), [({}, "0"), ({"patient": 1}, "all")])
-def test_configure_suggests_a_fold_that_the_dataset_has(planned, changes, fold):
-    folder = Dataset.find(FLAT).raw
-    phantoms.edit_json(
-        folder / "dataset.json", lambda json: [c.update(changes) for c in json["ramp"]["cases"].values()]
-    )
-    assert f"quick {fold} -tr" in CliRunner().invoke(app, ["configure", str(FLAT), "quick"]).output
 
 
 @pytest.mark.parametrize(

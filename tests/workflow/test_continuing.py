@@ -20,7 +20,7 @@ from nnunet_ramp.trainers import nnUNetTrainerRAMP
 from tests.support import phantoms, stock
 from tests.support.scan_files import contents
 from tests.support.workspace import ramp
-from tests.training.trainers import checkpoint_in, fold_folder, log_of, log_of
+from tests.training.trainers import checkpoint_in, fold_folder, log_of
 
 BALLS = ["left_ball", "right_ball"]
 FIRST, KEPT = (f"nnUNetTrainerRAMP__{plans}__first" for plans in ("nnUNetPlans", "nnUNetPlans_v1"))

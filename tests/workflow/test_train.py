@@ -14,6 +14,7 @@ from nnunet_ramp.errors import RampError
 from nnunet_ramp.storage.folders import Dataset
 from nnunet_ramp.trainers import nnUNetTrainerRAMP
 from tests.support import phantoms
+from tests.support.workspace import ramp
 from tests.training.trainers import FLAT, Killed, checkpoint_in, fold_folder, log_of, short
 
 
@@ -28,7 +29,9 @@ def test_a_raw_dataset_is_planned_trained_resumed_and_reported(workspace, quickl
     preprocessed = Dataset.find(7).preprocessed / "nnUNetPlans_2d" / "case_000.b2nd"
     written = preprocessed.stat().st_mtime_ns
 
-    result = CliRunner().invoke(app, ["train", "7", "--small", "--device", "cpu"], catch_exceptions=False)
+    result = CliRunner().invoke(
+        app, ["train", "7", "-f", "0", "1", "--small", "-device", "cpu"], catch_exceptions=False
+    )
     assert "Trained folds: 0, 1, in" in result.output
     folders = [fold_folder(7, "2d_small", fold) for fold in (0, 1)]
     assert [checkpoint_in(folder)["ramp"]["kit"]["steps_done"] for folder in folders] == [4, 4]
@@ -46,6 +49,15 @@ def test_a_raw_dataset_is_planned_trained_resumed_and_reported(workspace, quickl
         nnunet_ramp.train(7, folds=0, small=True, device="cpu")
     nnunet_ramp.train(7, small=True, device="cpu", restart=True)
     assert len(list((folders[0] / "earlier").glob("*/checkpoint_final.pth"))) == 1
+
+
+def test_the_command_that_configure_prints_trains_a_fold_that_the_dataset_has(planned):
+    phantoms.edit_json(
+        Dataset.find(FLAT).raw / "dataset.json",
+        lambda text: [case.update(patient=1) for case in text["ramp"]["cases"].values()],
+    )
+    printed = ramp("configure", FLAT, "quick", "--small", "epochs=1", "steps_per_epoch=2", "validation_steps=1")
+    assert "Trained folds: all, in" in ramp(*printed.split("nnunet-ramp")[1].split(), "--device", "cpu")
 
 
 @pytest.mark.parametrize(
