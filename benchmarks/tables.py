@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from scipy import stats
 
 from benchmarks.accuracy import parse_options, planned_runs
@@ -78,6 +79,7 @@ def plot_time(options: argparse.Namespace, path: Path) -> None:
         metric = "IoU" if SCENARIOS[name].metric == "iou" else "Dice"
         panel.set(title=name, xlabel="Seconds of training on one core", ylabel=f"Mean {metric}")
         panel.margins(0.12)
+        panel.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
         panel.grid(alpha=0.3)
     figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=90)
