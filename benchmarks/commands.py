@@ -101,6 +101,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of public data")
     parser.add_argument("--cases", type=int, nargs="+", default=[12, 120])
     options, columns = parser.parse_args(), []
+    # On more cores, work would go to processes that outlive the function, whose time is then not counted.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     for count in options.cases:
         with tempfile.TemporaryDirectory() as work:
             columns.append(measure(options.data, count, Path(work)))
