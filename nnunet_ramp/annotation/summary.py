@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nnunet_ramp.annotation.labels import LabelScheme
 from nnunet_ramp.annotation.table import AnnotationTable, CaseRecord
 from nnunet_ramp.errors import some_of
 from nnunet_ramp.tables import aligned
@@ -43,13 +44,14 @@ class ScanFacts:
 
 def summarise(
     table: AnnotationTable,
-    structures: Sequence[str],
+    scheme: LabelScheme,
     splits: Sequence[Mapping[str, Sequence[str]]],
     scans: Mapping[str, ScanFacts],
 ) -> str:
     """Plain text. `scans` maps case names to their facts, and may be empty."""
-    sources = table.sources
-    parts = [_annotation(table, structures, sources), _folds(table, structures, splits)]
+    sources, outlines = table.sources, list(scheme.outlines)
+    unions = [f"{name} is a union of {', '.join(parts)}." for name, parts in scheme.unions.items()]
+    parts = ["\n".join([_annotation(table, outlines, sources), *unions]), _folds(table, outlines, splits)]
     if scans:
         parts.append(_scans({source: [scans[c] for c in cases if c in scans] for source, cases in sources.items()}))
     return "\n\n".join(parts)

@@ -1,5 +1,6 @@
 """Commands that train, or set up a training."""
 
+import warnings
 from typing import Annotated
 
 import typer
@@ -30,6 +31,8 @@ def train(
     ] = None,
 ) -> None:
     """Plan and preprocess where needed, train or resume, and write the report."""
+    # Importing timm raises it, and users can do nothing about it.
+    warnings.filterwarnings("ignore", "`torch.jit.interface` is deprecated", FutureWarning)
     from nnunet_ramp.workflow.train import train
 
     print(

@@ -185,7 +185,7 @@ def annotate(
         else:
             new = republish(raw, description).table
             notes.append(f"Labels were renumbered. The old dataset, with any labelsTs and results, is in {REPLACED}/")
-    return Conversion(found, new, splits, with_remarks(summarise(new, list(scheme.outlines), splits, facts), notes))
+    return Conversion(found, new, splits, with_remarks(summarise(new, scheme, splits, facts), notes))
 
 
 def _restate(raw: OpenDataset, table: AnnotationTable) -> Conversion:
@@ -193,9 +193,7 @@ def _restate(raw: OpenDataset, table: AnnotationTable) -> Conversion:
     files = Description(raw.dataset_json, table, splits).files()
     redescribe(raw, {name: content for name, content in files.items() if name != SPLITS_FILE})
     notes = [f"The table is in {TABLE_FILE}, and dataset.json has a copy without the case names. No label was read"]
-    return Conversion(
-        raw.dataset, table, splits, with_remarks(summarise(table, list(raw.scheme.outlines), splits, {}), notes)
-    )
+    return Conversion(raw.dataset, table, splits, with_remarks(summarise(table, raw.scheme, splits, {}), notes))
 
 
 def _meanings(missing: str | Mapping[str, str] | None, structures: tuple[str, ...]) -> dict[str, str]:

@@ -180,7 +180,7 @@ class _Converted:
 
     def summary(self, splits: Splits) -> str:
         facts = {case: own.outcome.facts for case, own in self.cases.items() if own.outcome.facts}
-        return with_remarks(summarise(self.table, self.config.outlines, splits, facts), self.survey.notes)
+        return with_remarks(summarise(self.table, self.config.scheme(), splits, facts), self.survey.notes)
 
     def write_records(self, folder: Path, beside: Path, history: History) -> None:
         """The files that tell where the cases came from. `beside` is where the sources' paths start."""

@@ -118,7 +118,10 @@ def _train_fold(
     model = Model(dataset.model_folder(names[2], names[3], configuration))
     # A model from before an update is not resumed. The trainer gives it another name.
     restart = restart or ranks.first_only(lambda: Model.is_at(model.folder) and model.predates(dataset.dataset_json()))
-    trainer = get_trainer_from_args(dataset.name, configuration, number, *trainer_and_plans, not restart, device)
+    with redirect_stdout(io.StringIO()) as printed:
+        trainer = get_trainer_from_args(dataset.name, configuration, number, *trainer_and_plans, not restart, device)
+    # Before that, nnU-Net says that the trainer is "not found" among its own, which reads like a fault.
+    print(*printed.getvalue().partition("Using device")[1:], sep="", end="")
     if ranks.count > (samples := trainer.configuration_manager.batch_size):
         raise RampError(f"A batch of {configuration} has {samples} samples, too few for {ranks.count} processes.")
     folder = Path(trainer.output_folder)

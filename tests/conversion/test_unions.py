@@ -69,7 +69,7 @@ AS_STORED = [(set(names), values) for names, values in zip(MIXED, ({1}, {1, 2}, 
 
 
 def test_a_union_gets_no_label_and_keeps_its_meaning_through_merge_and_annotate():
-    assert "balls" in convert(sources(*MIXED)[0], 1).summary
+    assert "balls is a union of left_ball, right_ball." in convert(sources(*MIXED)[0], 1).summary
     assert list(OpenDataset.find(1).dataset_json["labels"]) == ["background", *phantoms.STRUCTURES]
     assert stored(1) == AS_STORED
     merge([1], 2)

@@ -33,6 +33,8 @@ def test_a_raw_dataset_is_planned_trained_resumed_and_reported(workspace, quickl
         app, ["train", "7", "-f", "0", "1", "--small", "-device", "cpu"], catch_exceptions=False
     )
     assert "Trained folds: 0, 1, in" in result.output
+    assert "Please cite" in result.output
+    assert "not found" not in result.output
     folders = [fold_folder(7, "2d_small", fold) for fold in (0, 1)]
     assert [checkpoint_in(folder)["ramp"]["kit"]["steps_done"] for folder in folders] == [4, 4]
     assert not (folders[0] / "earlier").exists()

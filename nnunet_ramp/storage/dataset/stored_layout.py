@@ -77,7 +77,7 @@ def with_reorienting_reader(raw: OpenDataset, notes: list[str]) -> OpenDataset:
     else:
         turning = OpenDataset(raw.folder)
         turning.dataset_json[READER_KEY] = f"{reader}WithReorient"
-        notes.append("nnU-Net now turns every scan to one orientation as it reads it. Plan and preprocess again")
+        notes.append("nnU-Net now turns every scan to one orientation as it reads it")
         return turning
     notes.append(
         f"nnU-Net goes on reading scans as they are stored, since {why}. "

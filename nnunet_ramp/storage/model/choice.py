@@ -45,7 +45,7 @@ def matching_models(
     """The dataset's models with any of the given names. A name that matches none is an error."""
     models = [model for model in Model.all_of(dataset) if not model.is_export]
     if not models:
-        raise RampError(f"There is no trained model in {dataset.results}. Run nnUNetv2_train {dataset.id} first.")
+        raise RampError(f"There is no trained model in {dataset.results}. Run: nnunet-ramp train {dataset.id}")
     wanted = {"configuration": configurations, "trainer": trainers, "plans_name": plans}
     found = [m for m in models if all(not names or getattr(m, part) in names for part, names in wanted.items())]
     for among in (models, found):
