@@ -46,10 +46,14 @@ def build_training_set(
     convert(write_sources(scenario, scans, data, folder), dataset_id, overwrite=True)
     plan(dataset_id, scenario.configuration)
     if scenario.patch:
-        path = Dataset.find(dataset_id).preprocessed / "nnUNetPlans.json"
-        plans = read_json(path)
-        plans["configurations"][scenario.configuration]["patch_size"] = scenario.patch
-        path.write_text(json.dumps(plans))
+        edit_plans(dataset_id, scenario.configuration, patch_size=scenario.patch)
+
+
+def edit_plans(dataset_id: int, configuration: str, **values: Any) -> None:
+    path = Dataset.find(dataset_id).preprocessed / "nnUNetPlans.json"
+    plans = read_json(path)
+    plans["configurations"][configuration] |= values
+    path.write_text(json.dumps(plans))
 
 
 def plan(dataset_id: int, configuration: str) -> None:

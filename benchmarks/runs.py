@@ -108,6 +108,8 @@ class Run:
             done.touch()
         if not any(Dataset.find(dataset_id).results.glob(f"*__{self.configuration}/*/*.pth")):
             configure(dataset_id, self.configuration, scenario.configuration, self.narrow, self.settings)
+            if scenario.batch:
+                datasets.edit_plans(dataset_id, self.configuration, batch_size=scenario.batch)
 
     def _train(self, device: torch.device) -> float | None:
         """`nnUNetv2_train ... all --c`, less its plots and its closing validation on the training cases.

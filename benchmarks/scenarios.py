@@ -45,6 +45,8 @@ class Scenario:
     channel: str = "MR"
     patch: tuple[int, ...] | None = None
     """In place of the planned one."""
+    batch: int | None = None
+    """In place of the narrow network's."""
     both_lungs: int = 0
     """How many further X-rays have both lungs: as one outline if `joined`, and else apart."""
     joined: bool = False
@@ -128,6 +130,7 @@ def _lungs(joined: bool) -> Scenario:
 SCENARIOS: Mapping[str, Scenario] = {
     "chest-5": _chest(5, 5, 5, seeds=3, further_methods=("Vicinal", "Adversarial", "Full")),
     "chest-5-64px": _trial(5, 5, 5),
+    "chest-5-32px": replace(_trial(5, 5, 5), reduced=32, batch=2),
     "chest-5-unlabelled": _trial(5, 5, 5, unlabelled=90),
     "chest-5-uneven": _trial(40, 40, 5),
     "chest-50": _chest(50, 50, 50, seeds=5),
@@ -153,7 +156,7 @@ SCENARIOS: Mapping[str, Scenario] = {
         shuffled=False,  # Semi-supervised work on the atrium takes the first cases as the labelled ones.
     ),
     "neck-3": _neck(3, seeds=2, methods=("RAMP", "ceiling")),
-    "neck-3-patches": _neck(3, methods=(), patch=(32, 48, 40)),
+    "neck-3-patches": _neck(3, methods=(), patch=(48, 48, 40)),
     "neck": _neck(0, methods=("RAMP", "stock")),
 }
 WITHOUT_TUNING = ("chest-50", "hippocampus", "atrium", "neck")
