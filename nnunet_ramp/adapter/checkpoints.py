@@ -20,7 +20,7 @@ from nnunet_ramp.storage.folders import TRAINING_LOCK
 from nnunet_ramp.training.kit import Kit
 
 STATE_KEY = "ramp"
-FORMAT = 2
+FORMAT = 3
 EARLIER = "earlier"
 UNKNOWN = "unknown"
 """In a lineage: weights that came from elsewhere."""
@@ -103,7 +103,10 @@ def _state(checkpoint: dict[str, Any]) -> dict[str, Any]:
         raise RampError(
             "This checkpoint was not written by a training with this version of nnunet-ramp or an older one."
         )
-    return state | {"recipe": _from_format_1(state["recipe"])} if state["format"] == 1 else state
+    recipe = state["recipe"]
+    for migrate in (_from_format_1, _from_format_2)[state["format"] - 1 :]:
+        recipe = migrate(recipe)
+    return state | {"recipe": recipe}
 
 
 def _from_format_1(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -111,6 +114,10 @@ def _from_format_1(recipe: dict[str, Any]) -> dict[str, Any]:
     has_consistency = recipe["teacher"] and recipe["teacher"]["consistency"]
     undistorted = {"teacher": {"consistency": {"distorted": False}}} if has_consistency else {}
     return merged(recipe, {"bfloat16": False, **undistorted})
+
+
+def _from_format_2(recipe: dict[str, Any]) -> dict[str, Any]:
+    return merged(recipe, {"rescue": {"after": 0}}) if recipe.get("rescue") else recipe
 
 
 def _data_identity(run: Run) -> dict[str, str]:

@@ -35,8 +35,17 @@ class DeepMarginalLoss:
     over_ranks: Callable[[Tensor], Tensor] = lambda values: values
     """Sums over DDP's ranks, so that each mean is that of the whole batch."""
 
-    def __call__(self, outputs: Sequence[Tensor], targets: Sequence[Target], record: Tensor | None = None) -> Tensor:
-        """One loss per target. It updates the student's `running_counts`. Without them, all count as lost."""
+    def __call__(
+        self,
+        outputs: Sequence[Tensor],
+        targets: Sequence[Target],
+        record: Tensor | None = None,
+        rescuing: Tensor | bool = True,
+    ) -> Tensor:
+        """One loss per target. It updates the student's `running_counts`. Without them, all count as lost.
+
+        `rescuing` switches the rescue. As a tensor, it can change without the loss being compiled again.
+        """
         weights, per_voxel, per_structure = [], [], []
         for weight, logits in zip(self.weights, outputs, strict=True):
             if weight:
@@ -62,7 +71,7 @@ class DeepMarginalLoss:
         errors, voxels = self.over_ranks(torch.stack(per_voxel, 1))
         losses = errors / voxels.clamp_min(1) - dice / scored.clamp_min(1)
         if self.rescue_weight:
-            rescue = self.rescue_weight * missing[:, :1] / in_view[:, :1].clamp_min(1)
+            rescue = self.rescue_weight * rescuing * missing[:, :1] / in_view[:, :1].clamp_min(1)
             losses = torch.cat([losses[:, :1] + rescue, losses[:, 1:]], 1)
         return torch.stack([weight * loss for weight, loss in zip(weights, losses, strict=True)]).sum(0)
 

@@ -26,6 +26,7 @@ class Muon(Settings):
 class Rescue(Settings):
     weight: Size = 0.5
     below: Annotated[float, Field(gt=0, le=1)] = 0.3
+    after: Annotated[int, Field(ge=0)] = 100
 
 
 class Vicinal(Settings):

@@ -35,7 +35,7 @@ class Student:
 def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None:
     """Train everything on one batch. Losses and shares are left in `moment.measurements`."""
     images, given, size = batch.images, batch.target, batch.size
-    consistency, completion = kit.recipe.consistency, kit.recipe.completion
+    consistency, completion, rescue = kit.recipe.consistency, kit.recipe.completion, kit.recipe.rescue
     _show(moment, "sample", images, "labels", given, size - 1)
     if kit.teacher:
         kit.teacher.follow(moment.number)
@@ -73,7 +73,8 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
         outputs = student.network(images[:size])
     outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
 
-    loss, *on_completed = student.loss(outputs, targets[:2], kit.rescue_record)
+    rescuing = torch.full((), bool(rescue and moment.number >= rescue.after), device=images.device)
+    loss, *on_completed = student.loss(outputs, targets[:2], kit.rescue_record, rescuing)
     moment.measurements["marginal"] = loss.detach()
     if completion and on_completed:
         moment.measurements["completion"] = on_completed[0].detach()

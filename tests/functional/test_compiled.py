@@ -35,7 +35,7 @@ def taught(hardware, scheme, blended, space):
     outputs = [logits[(..., *[slice(None, None, step)] * len(space))].clone().requires_grad_() for step in (1, 2, 4)]
     loss = DeepMarginalLoss([2 / 3, 1 / 3, 0], bool(scheme.ignore), rescue_weight=0.5, over_ranks=over_ranks)
     record = torch.zeros((3, len(scheme.structures)), device=hardware.device)
-    losses = hardware.compile(loss)(outputs, [given, filled], record)
+    losses = hardware.compile(loss)(outputs, [given, filled], record, torch.tensor(True, device=hardware.device))
     gradients = torch.autograd.grad(1024 * losses.sum(), outputs[:2])
     assert 0 < moment.measurements["completion_gate"] < 1
     return [filled.probabilities, filled.known, moment.measurements, losses, record, *gradients]

@@ -89,6 +89,19 @@ def test_a_run_keeps_the_defaults_that_it_began_under(planned, monkeypatch):
     assert "keeps its own" in log_of(again.output_folder)
 
 
+def test_a_run_in_format_2_keeps_its_rescue_from_the_first_step(planned):
+    name = short(FLAT, "epochs=1")
+    stock.train(FLAT, name)
+    checkpoint = checkpoint_in(folder := fold_folder(FLAT, name, 0))
+    checkpoint["ramp"]["format"] = 2
+    del checkpoint["ramp"]["recipe"]["rescue"]["after"]
+    torch.save(checkpoint, folder / "checkpoint_final.pth")
+    trainer = trainer_for(FLAT, "", "epochs=1", fold=0)
+    assert trainer.run.recipe.rescue.after > 0
+    maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
+    assert trainer.kit.recipe.rescue.after == 0
+
+
 def test_a_kill_while_saving_leaves_a_run_that_resumes(planned, monkeypatch):
     name, write = short(FLAT, "epochs=3"), Path.write_bytes
 

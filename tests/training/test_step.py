@@ -16,7 +16,7 @@ from tests.support.targets import ABC, target_of
 from tests.training.trainers import FLAT, FULL, SOLID, SUFFIXES, started, stepped, trainer_for, weights_of
 
 EVERYTHING = ["adversarial=on", "teacher.consistency.contour=on", "teacher.consistency.passes=2"]
-EVERYTHING += ["vicinal=on", "rotation_limit=on", "teacher.completion.min_dice=0"]
+EVERYTHING += ["vicinal=on", "rotation_limit=on", "teacher.completion.min_dice=0", "rescue.after=0"]
 
 
 def test_with_everything_off_a_step_is_stock_nnunets(planned):
@@ -82,6 +82,16 @@ def test_a_network_starts_at_the_prior(planned, dataset):
         assert head.bias.softmax(0).tolist() == pytest.approx([0.94, 0.02, 0.02, 0.02])
 
 
+def test_the_rescue_changes_no_weight_before_its_step(planned):
+    def result(setting, steps):
+        trainer = started(FLAT, "", setting)
+        stepped(trainer, steps)
+        return weights_of(trainer)["student"]
+
+    assert torch.equal(result("rescue.after=2", 2), result("rescue=off", 2))
+    assert not torch.equal(result("rescue.after=2", 3), result("rescue=off", 3))
+
+
 def test_the_teacher_leaves_a_structure_open_until_it_has_learnt_it(planned):
     kit = started(FLAT).kit
     truth = torch.tensor([0, 1, 2, 3]).expand(3, 1, 1, 4)
@@ -121,6 +131,7 @@ CHANGES = {
     "muon.full_rate_steps": 1,
     "rescue.weight": 2,
     "rescue.below": 0.1,
+    "rescue.after": 2,
     "teacher.consistency.distorted": "off",
     "teacher.consistency.contour.supervised": "on",
     "prior.foreground": 0.5,
