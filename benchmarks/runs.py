@@ -111,10 +111,11 @@ class Run:
             if scenario.batch:
                 datasets.edit_plans(dataset_id, self.configuration, batch_size=scenario.batch)
 
-    def _train(self, device: torch.device) -> float | None:
+    def _train(self, device: torch.device) -> float:
         """`nnUNetv2_train ... all --c`, less its plots and its closing validation on the training cases.
 
-        Returns the seconds that it took with loading, on a CPU those of its one core, unless it was resumed.
+        Returns the seconds that it took with loading, on a CPU those of its one core. For a resumed run, they are
+        the sum of nnU-Net's own times for the epochs.
         """
         trainer = get_trainer_from_args(str(self.dataset_id), self.configuration, "all", self.trainer, device=device)
         trainer.logger.plot_progress_png = lambda folder: None
@@ -124,7 +125,8 @@ class Run:
         clock, resumed = time.process_time if device.type == "cpu" else time.perf_counter, trainer.current_epoch > 0
         start = clock()
         trainer.run_training()
-        return None if resumed else round(clock() - start, 1)
+        starts, ends = (trainer.logger.get_value(f"epoch_{edge}_timestamps", None) for edge in ("start", "end"))
+        return round(sum(ends) - sum(starts) if resumed else clock() - start, 1)
 
     def _score(self, model: Path, split: str, device: torch.device) -> dict[str, Any]:
         scored = Dataset.find(SCORED[split])
