@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from contourpy import contour_generator
 from matplotlib import colormaps, colors
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
@@ -49,18 +51,19 @@ def draw_slice(
 ) -> None:
     """Masks may hold probabilities: the tint follows them, and the outline lies at one half."""
     low, high = window or np.percentile(image, (0.5, 99.5))
-    axes.imshow(image, cmap="gray", vmin=low, vmax=high, aspect=aspect)
+    shown = colormaps["gray"](colors.Normalize(low, high)(image))[..., :3]
     for colour, mask in masks:
         if mask.any():
-            _tint(axes, colors.to_rgb(colour), 0.22 * mask, aspect)
+            _tint(shown, colors.to_rgb(colour), 0.22 * mask)
             _outline(axes, mask, colors=colour, linewidths=1.6)
-    if ignored is not None and ignored.any():
-        _tint(axes, (0.45, 0.3, 0.75), 0.45 * ignored, aspect)
+    if ignored is not None:
+        _tint(shown, (0.45, 0.3, 0.75), 0.45 * ignored)
     if dashed is not None:
         _outline(axes, dashed, colors="black", linewidths=1.3)
         _outline(axes, dashed, colors="white", linewidths=1.3, linestyles="dashed")
     if heat is not None:
-        _tint(axes, colormaps["autumn"](heat)[..., :3], 0.9 * heat.clip(0, 1), aspect)
+        _tint(shown, colormaps["autumn"](heat)[..., :3], 0.9 * heat.clip(0, 1))
+    axes.imshow((255 * shown).round().astype(np.uint8), aspect=aspect)
     (top, bottom), (left, right) = view_around(np.ones(image.shape, bool) if focus is None else focus)
     axes.set(xlim=(left - 0.5, right - 0.5), ylim=(bottom - 0.5, top - 0.5))
     axes.set_axis_off()
@@ -76,16 +79,16 @@ def view_around(focus: NDArray[np.bool_]) -> NDArray[np.float64]:
     return np.column_stack([start, start + size])
 
 
-def _tint(axes: Axes, rgb: Any, opacity: NDArray[Any], aspect: float) -> None:
-    layer = np.dstack([np.broadcast_to(rgb, (*opacity.shape, 3)), opacity])
-    axes.imshow(layer, aspect=aspect, interpolation="nearest")
+def _tint(shown: NDArray[np.float64], rgb: Any, opacity: NDArray[Any]) -> None:
+    """In place: as a layer of its own, each tint would be resampled to the picture's size."""
+    where = opacity > 0
+    shown[where] += opacity[where, None] * (np.broadcast_to(rgb, shown.shape)[where] - shown[where])
 
 
 def _outline(axes: Axes, mask: NDArray[Any], **style: Any) -> None:
-    if mask.max() > 0.5:
-        # The margin closes an outline that touches the edge.
-        rows, columns = (np.arange(-1, size + 1) for size in mask.shape)
-        axes.contour(columns, rows, np.pad(mask.astype(float), 1), [0.5], **style)
+    # The margin closes an outline that touches the edge.
+    lines: Any = contour_generator(z=np.pad(mask.astype(float), 1), line_type="Separate").lines(0.5)
+    axes.add_collection(LineCollection([line - 1 for line in lines], **style), autolim=False)
 
 
 def slice_picture(
