@@ -12,6 +12,7 @@ from nnunet_ramp.recipe.length import continued_length
 from nnunet_ramp.recipe.overrides import BLOCK_KEY, flattened, merged, overridden, parse_settings
 from nnunet_ramp.recipe.settings import DEFAULT
 from nnunet_ramp.storage.folders import Dataset, read_json
+from nnunet_ramp.storage.inheritance import ancestry, resolved
 from nnunet_ramp.storage.model.predecessor import (
     NETWORK_KEYS,
     PREPROCESSING_KEYS,
@@ -58,16 +59,16 @@ def configure(
     existing = content["configurations"]
     if base not in existing:
         raise RampError(f"{plans} has no configuration '{base}'. {suggestion(base, existing)}")
-    if name in _ancestry(existing, base):
+    if name in ancestry(existing, base):
         raise RampError(f"'{base}' inherits from '{name}', so '{name}' cannot inherit from it. Choose another name.")
     block = parse_settings([*_as_texts(settings), *_as_texts(keywords)])
     predecessor = block.pop("continue_from") if isinstance(block.get("continue_from"), str) else None
     added = {name: _child(existing, base, small, block)}
-    if first_stage := _resolved(existing, base).get("previous_stage"):
+    if first_stage := resolved(existing, base).get("previous_stage"):
         raise RampError(
             f"'{base}' is the second stage of a cascade. Configure --from {first_stage}: that adds both stages, linked."
         )
-    if second_stage := _resolved(existing, base).get("next_stage"):
+    if second_stage := resolved(existing, base).get("next_stage"):
         added[name]["next_stage"] = f"{name}_cascade"
         added[f"{name}_cascade"] = _child(existing, second_stage, small, block) | {"previous_stage": name}
     if predecessor:
@@ -77,7 +78,7 @@ def configure(
         models = {Model(path.parents[1]) for path in found.results.glob(f"*__{plans}__{other}/fold_*/checkpoint_*.pth")}
         # A model from before an update has its own copy of the plans, and will never be resumed.
         trained = any(not (Model.is_at(own.folder) and own.predates(found.dataset_json())) for own in models)
-        if trained and _resolved(updated, other) != _resolved(existing, other):
+        if trained and resolved(updated, other) != resolved(existing, other):
             raise RampError(f"That would change '{other}', which has trained models. Choose another name than {name}.")
     write_json(path, content | {"configurations": updated})
     return list(added)
@@ -88,8 +89,8 @@ def _continue(
 ) -> None:
     """Give the configuration the model's network, whatever planning has made of the dataset since."""
     check_same_input(model, dataset.dataset_json(), plans)
-    then = _resolved(model.plans()["configurations"], model.configuration)
-    now = _resolved(plans["configurations"], child["inherits_from"])
+    then = resolved(model.plans()["configurations"], model.configuration)
+    now = resolved(plans["configurations"], child["inherits_from"])
     if len(then["patch_size"]) != len(now["patch_size"]) or "previous_stage" in then:
         raise RampError(
             f"{model.name} is no model of the kind of '{child['inherits_from']}'. Start from a configuration like its "
@@ -112,23 +113,8 @@ def _as_texts(settings: str | Iterable[str] | Mapping[str, Any]) -> list[str]:
     return as_list(settings)
 
 
-def _ancestry(configurations: dict[str, Any], name: str) -> list[str]:
-    line = [name]
-    while (parent := configurations[line[-1]].get("inherits_from")) in configurations and parent not in line:
-        line.append(parent)
-    return line
-
-
-def _resolved(configurations: dict[str, Any], name: str) -> dict[str, Any]:
-    """nnU-Net's inheritance, in which a child's value replaces its parent's whole. Its own class imports torch."""
-    resolved: dict[str, Any] = {}
-    for ancestor in reversed(_ancestry(configurations, name)):
-        resolved |= configurations[ancestor]
-    return resolved
-
-
 def _child(configurations: dict[str, Any], base: str, small: bool, block: dict[str, Any]) -> dict[str, Any]:
-    parent = _resolved(configurations, base)
+    parent = resolved(configurations, base)
     child: dict[str, Any] = {"inherits_from": base, BLOCK_KEY: merged(parent.get(BLOCK_KEY, {}), block)}
     overridden(DEFAULT, child[BLOCK_KEY])
     if small:

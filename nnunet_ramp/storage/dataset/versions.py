@@ -15,6 +15,7 @@ from nnunet_ramp.storage.dataset.publish import REPLACED, check_not_training, ti
 from nnunet_ramp.storage.dataset.raw_dataset import OpenDataset
 from nnunet_ramp.storage.dataset.splits import SPLITS_FILE
 from nnunet_ramp.storage.folders import PREPROCESSED, RAW, RESULTS, Dataset, read_json, root
+from nnunet_ramp.storage.inheritance import resolved
 from nnunet_ramp.storage.model.succession import keep_under_lasting_name
 from nnunet_ramp.storage.model.trained_model import Model
 
@@ -115,11 +116,7 @@ def _clear_preprocessed(dataset: Dataset, history: History) -> None:
 def _with_patches_pinned(plans: dict[str, Any]) -> dict[str, Any]:
     """A configuration with a network of its own keeps the patch that fits it, whatever planning makes of its parent."""
     configurations = plans["configurations"]
-    for own in configurations.values():
-        ancestor = own
-        for _ in configurations:
-            if "patch_size" not in ancestor:
-                ancestor = configurations.get(ancestor.get("inherits_from"), {})
-        if "architecture" in own and "patch_size" in ancestor:
-            own["patch_size"] = ancestor["patch_size"]
+    for name, own in configurations.items():
+        if "architecture" in own and (patch := resolved(configurations, name).get("patch_size")):
+            own["patch_size"] = patch
     return plans

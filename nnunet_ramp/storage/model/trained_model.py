@@ -12,6 +12,7 @@ from nnunet_ramp.annotation.table import MODEL_KEY, identity_in
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.storage.dataset.reader import label_files
 from nnunet_ramp.storage.folders import PARTIAL_VALIDATION, VALIDATION, Dataset, read_json, version_in
+from nnunet_ramp.storage.inheritance import resolved
 
 Fold = int | str
 """A number, or 'all'."""
@@ -84,10 +85,7 @@ class Model:
 
     def stages(self) -> list["Model"]:
         """This model, after the earlier stages whose predictions it takes as input."""
-        configurations = self.plans()["configurations"]
-        settings = configurations[self.configuration]
-        while "previous_stage" not in settings and "inherits_from" in settings:
-            settings = configurations[settings["inherits_from"]]
+        settings = resolved(self.plans()["configurations"], self.configuration)
         if (previous := settings.get("previous_stage")) is None:
             return [self]
         earlier = Model(self.folder.with_name(f"{self.trainer}__{self.plans_name}__{previous}"))
