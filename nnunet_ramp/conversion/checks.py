@@ -141,5 +141,5 @@ def _check_overlaps(
                 f'  carve = ["{winner}"]    # it only lies on {loser}, and is cut out of it'
             )
         voxels = sum(count for count, _ in overlaps.values())
-        cases = "1 case" if len(overlaps) == 1 else f"{len(overlaps)} cases"
-        notes.append(f"Overlap: {winner}, the smaller, took {voxels:,} voxels from {loser} in {cases}")
+        where = "1 case" if len(overlaps) == 1 else f"{len(overlaps)} cases"
+        notes.append(f"Overlap: {winner}, the smaller, took {voxels:,} voxels from {loser} in {where}")
