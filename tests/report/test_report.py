@@ -289,5 +289,5 @@ def test_bad_requests_are_refused_and_overwrite_nothing(model, tmp_path):
 def test_the_command_says_what_to_do_before_training(model):
     shutil.rmtree(model)
     printed = run_command("nnunet-ramp", "report", 7, status=2)
-    assert "nnUNetv2_train 7" in printed
+    assert "nnunet-ramp train 7" in printed
     assert "Traceback" not in printed

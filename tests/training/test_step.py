@@ -192,9 +192,9 @@ def test_contour_noise_reaches_only_the_open_samples_and_those_are_not_supervise
     seen = {}
     trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
 
-    def loss(outputs, targets, record):
+    def loss(outputs, targets, *rescue):
         seen["known"] = targets[0].known.flatten(1).any(1)
-        return trainer.loss(outputs, targets, record)
+        return trainer.loss(outputs, targets, *rescue)
 
     step.train_step(
         step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()
@@ -214,9 +214,9 @@ def test_the_student_gets_labels_that_lie_on_its_view(planned, dataset, suffix):
     seen, targets = {}, []
     trainer.network.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
 
-    def loss(outputs, both, record):
+    def loss(outputs, both, *rescue):
         targets.extend(target.probabilities.sum(1, keepdim=True) > 0 for target in both)
-        return trainer.loss(outputs, both, record)
+        return trainer.loss(outputs, both, *rescue)
 
     step.train_step(
         step.Student(trainer.network, loss, trainer.optimizer), trainer.kit, batch, trainer.kit.next_moment()
