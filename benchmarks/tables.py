@@ -22,6 +22,7 @@ Results = dict[str, dict[str, dict[int, Any]]]
 """By scenario, method and seed."""
 _TIMED = {"chest-5-64px": "tuning"}
 _EPOCHS = (3, 5, 10, 20, 30, 100)
+_PLOTTED = {"oracle": "nnU-Net, every label", "RAMP rescue.after=0": "nnUNetTrainerRAMP, partial labels"}
 
 
 def on_shared_seeds(*methods: dict[int, Any]) -> list[list[float]]:
@@ -63,7 +64,7 @@ def plot_time(options: argparse.Namespace, path: Path) -> None:
     figure = Figure(figsize=(6.4 * len(_TIMED), 3.6), layout="constrained")
     for panel, (name, split) in zip(figure.subplots(1, len(_TIMED), squeeze=False)[0], _TIMED.items(), strict=True):
         scores = replace(options.scores, split=split)
-        for method, label in (("oracle", "nnU-Net, every label"), ("RAMP", "nnUNetTrainerRAMP, partial labels")):
+        for method, label in _PLOTTED.items():
             runs = {
                 100 * epochs: Run(name, 0, f"{method} epochs={epochs}", options.data, options.work)
                 for epochs in _EPOCHS
