@@ -114,7 +114,7 @@ def test_missing_structures_come_from_the_model_and_are_never_scored(trained, tm
     review = pd.read_csv(completion.review_file)
     assert sorted(review["case"]) == sorted(old_table.cases.keys() - {"case_009", "case_010"})
     assert review["uncertainty"].is_monotonic_decreasing
-    assert 0 <= review["uncertainty"].min() < review["uncertainty"].max() <= 1
+    assert 0 < review["uncertainty"].min() < review["uncertainty"].max() <= 1
 
 
 def test_a_spoilt_scan_moves_up_the_review_list(trained):

@@ -16,6 +16,7 @@ from tests.support.workspace import use_workspace
 CHEST = ("left_lung", "right_lung", "heart")
 # Tests need one model that is decent and one that leaves stray pieces, after few steps.
 PLAIN = ["prior=off", "rotation_limit=off", "distortion=off", "vicinal=on", "teacher.completion.min_dice=0"]
+PLAIN += ["rescue.after=0"]  # These runs end before it would start.
 
 
 @pytest.fixture(scope="session")
