@@ -92,8 +92,13 @@ class Scenario:
 class NeckScenario(Scenario):
     """The clinics drew only some organs in most cases. Without `labelled` counts, all cases are as they left them."""
 
+    set_aside: int = 0
+    """How many of those are left out of the training, to tune on."""
+
     def training_scans(self, data: Path, seed: int) -> list[Scan]:
-        return super().training_scans(data, seed) if self.labelled[0][1] else self.listed(data, "neck", "train")
+        if self.labelled[0][1]:
+            return super().training_scans(data, seed)
+        return self.listed(data, "neck", "train")[self.set_aside :]
 
     def complete(self, data: Path, collection: str) -> list[Scan]:
         return [scan for scan in self.listed(data, collection, "train") if scan.annotated == NECK]
@@ -157,6 +162,7 @@ SCENARIOS: Mapping[str, Scenario] = {
     ),
     "neck-3": _neck(3, seeds=2, methods=("RAMP", "ceiling")),
     "neck-3-patches": _neck(3, methods=(), patch=(48, 48, 40)),
+    "neck-80-patches": _neck(0, methods=(), patch=(48, 48, 40), set_aside=40),
     "neck": _neck(0, methods=("RAMP", "stock")),
 }
 WITHOUT_TUNING = ("chest-50", "hippocampus", "atrium", "neck")

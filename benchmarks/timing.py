@@ -100,9 +100,9 @@ def _turn(subject: Subject) -> tuple[float, int]:
     if not ON_GPU:
         # One thread's user time. The kernel's time for fresh memory varies by a third of a step for the same trainer.
         start = resource.getrusage(resource.RUSAGE_SELF).ru_utime
-        _step(subject, 1)
+        _step(subject, 2)  # The teacher predicts in one of them.
         usage = resource.getrusage(resource.RUSAGE_SELF)
-        return usage.ru_utime - start, usage.ru_maxrss * 1024
+        return (usage.ru_utime - start) / 2, usage.ru_maxrss * 1024
     _step(subject, 2)  # Wakes the GPU, and takes back the memory that the others had meanwhile.
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()

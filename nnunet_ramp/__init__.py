@@ -6,7 +6,7 @@ Every Python start imports this module through `nnunet_ramp.pth`, so it loads th
 
 import os
 
-__version__ = "0.3.1"
+__version__ = "0.3.2"
 
 
 def register() -> None:

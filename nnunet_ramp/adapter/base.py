@@ -150,7 +150,7 @@ class RampTrainer(nnUNetTrainer):
         hardware.placed(network)
         if (muon := self.run.recipe.muon) is None:
             return super().configure_optimizers()
-        optimizer = MuonWithAdamW(network, self.initial_lr, muon.weight_decay, hardware.matrix_precision)
+        optimizer = MuonWithAdamW(network, muon, self.initial_lr, hardware.matrix_precision)
         return optimizer, LinearSchedule(
             optimizer, muon, self.initial_lr, self.num_epochs, self.num_iterations_per_epoch
         )

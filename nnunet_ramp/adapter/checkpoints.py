@@ -20,10 +20,11 @@ from nnunet_ramp.storage.folders import TRAINING_LOCK
 from nnunet_ramp.training.kit import Kit
 
 STATE_KEY = "ramp"
-FORMAT = 3
+FORMAT = 4
 EARLIER = "earlier"
 UNKNOWN = "unknown"
 """In a lineage: weights that came from elsewhere."""
+_WHOLE_KERNELS = 100_000
 
 
 def write(checkpoint: dict[str, Any], path: Path, run: Run, kit: Kit, inherited: list[str]) -> None:
@@ -104,7 +105,7 @@ def _state(checkpoint: dict[str, Any]) -> dict[str, Any]:
             "This checkpoint was not written by a training with this version of nnunet-ramp or an older one."
         )
     recipe = state["recipe"]
-    for migrate in (_from_format_1, _from_format_2)[state["format"] - 1 :]:
+    for migrate in (_from_format_1, _from_format_2, _from_format_3)[state["format"] - 1 :]:
         recipe = migrate(recipe)
     return state | {"recipe": recipe}
 
@@ -118,6 +119,13 @@ def _from_format_1(recipe: dict[str, Any]) -> dict[str, Any]:
 
 def _from_format_2(recipe: dict[str, Any]) -> dict[str, Any]:
     return merged(recipe, {"rescue": {"after": 0}}) if recipe.get("rescue") else recipe
+
+
+def _from_format_3(recipe: dict[str, Any]) -> dict[str, Any]:
+    if recipe.get("muon"):
+        recipe = merged(recipe, {"muon": {"cpu_block": _WHOLE_KERNELS}})
+    completes = recipe["teacher"] and recipe["teacher"]["completion"]
+    return merged(recipe, {"teacher": {"completion": {"every": 1}}}) if completes else recipe
 
 
 def _data_identity(run: Run) -> dict[str, str]:

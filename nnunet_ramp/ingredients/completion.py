@@ -24,6 +24,10 @@ class Completer:
         self._counts = torch.zeros((3, structures), device=hardware.device)
         self._compiled_complete = hardware.compile(self._complete)
 
+    def is_due(self, moment: Moment) -> bool:
+        # The last step of each round, so that the pictures at an epoch's end show completed labels.
+        return moment.progress >= self.settings.start and (moment.number + 1) % int(self.settings.every) == 0
+
     def complete(self, logits: Tensor, given: Target, moment: Moment) -> Target:
         filled, self._counts, measurements = self._compiled_complete(logits, given, self._counts)
         moment.measurements.update(measurements)

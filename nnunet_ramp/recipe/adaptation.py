@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nnunet_ramp.errors import RampError, some_of
 from nnunet_ramp.recipe.length import chosen_length
+from nnunet_ramp.recipe.overrides import overridden
 from nnunet_ramp.recipe.settings import Recipe
 
 LENGTH_NOTE = "Length: "
@@ -73,6 +74,10 @@ def adapted(recipe: Recipe, facts: DatasetFacts, keep: Collection[str], trainer:
             notes.append(f"vicinal.max_cases: {facts.cases_to_cover}, as the discriminator needs complete targets.")
             vicinal = recipe.vicinal.model_copy(update={"max_cases": facts.cases_to_cover})
             recipe = recipe.model_copy(update={"vicinal": vicinal})
+    if recipe.completion and recipe.completion.every == "auto":
+        every, note = _completion_rhythm(recipe, facts)
+        notes.append(note)
+        recipe = overridden(recipe, {"teacher": {"completion": {"every": every}}})
     if recipe.mirroring == "auto":
         notes.append(
             f"Mirroring: off, as these structures are one-sided: {some_of(facts.one_sided)}."
@@ -85,6 +90,14 @@ def adapted(recipe: Recipe, facts: DatasetFacts, keep: Collection[str], trainer:
         notes.append(f"{LENGTH_NOTE}{epochs * recipe.steps_per_epoch:,} steps, as {reason}.")
         recipe = recipe.model_copy(update={"epochs": epochs})
     return recipe, notes
+
+
+def _completion_rhythm(recipe: Recipe, facts: DatasetFacts) -> tuple[int, str]:
+    if facts.unlabelled:
+        return 1, "Completion: in every step, as the cases without masks depend on it."
+    if recipe.adversarial:
+        return 1, "Completion: in every step, as the discriminator needs complete targets."
+    return 2, "Completion: in every second step, which saves time."
 
 
 def _no_meaning_for_vicinal(facts: DatasetFacts) -> str | None:

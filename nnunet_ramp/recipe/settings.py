@@ -21,6 +21,7 @@ class Muon(Settings):
     weight_decay: Size = 0.05
     warm_up: Share = 0.03
     full_rate_steps: Count = 4000
+    cpu_block: Count = 96
 
 
 class Rescue(Settings):
@@ -79,6 +80,7 @@ class RegionMixing(Settings):
 
 class Completion(Settings):
     start: Share = 0.3
+    every: Count | Literal["auto"] = "auto"
     confidence: Share = 0.75
     min_dice: Share = 0.5
     weight: Size = 2.0

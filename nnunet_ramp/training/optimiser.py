@@ -21,15 +21,15 @@ class MuonWithAdamW(torch.optim.AdamW):
     takes one kernel at a time, and leaves its AdamW part out of any schedule.
     """
 
-    def __init__(self, network: Any, learning_rate: float, weight_decay: float, precision: torch.dtype) -> None:
+    def __init__(self, network: Any, settings: Muon, learning_rate: float, precision: torch.dtype) -> None:
         # The first layer and the outputs are too narrow for an orthogonal update.
         first, *kernels = (weights for weights in network.parameters() if weights.ndim > 2)
         outputs = set(network.decoder.seg_layers.parameters())
         hidden = [weights for weights in kernels if weights not in outputs]
         others = [first, *(weights for weights in network.parameters() if weights.ndim <= 2 or weights in outputs)]
-        groups = [{"params": hidden, "weight_decay": weight_decay}, {"params": others, "weight_decay": 0.0}]
+        groups = [{"params": hidden, "weight_decay": settings.weight_decay}, {"params": others, "weight_decay": 0.0}]
         super().__init__(groups, learning_rate, _BETAS)
-        self._precision = precision
+        self._cpu_block, self._precision = settings.cpu_block, precision
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -44,19 +44,30 @@ class MuonWithAdamW(torch.optim.AdamW):
         super().step()
 
     def _orthogonal_step(self, kernels: list[Any], rate: float, decay: float) -> None:
-        gradients = torch.stack([weights.grad for weights in kernels])
+        gradients: list[Tensor] = [weights.grad for weights in kernels]
         for weights in kernels:
             weights.grad = None  # So that AdamW passes it by.
             if not self.state[weights]:
                 # AdamW looks for a count of steps in every state that it loads.
                 self.state[weights] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weights)}
         momenta: list[Tensor] = [self.state[weights]["momentum"] for weights in kernels]
-        torch._foreach_lerp_(momenta, gradients.unbind(), 1 - _MOMENTUM)
-        nesterov = gradients.lerp_(torch.stack(momenta), _MOMENTUM).flatten(2)
-        orthogonal = zeropower_via_newtonschulz(nesterov, *_NEWTON_SCHULZ, dtype=self._precision)
-        updates = orthogonal.float().reshape(gradients.shape).unbind()
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        torch._foreach_lerp_(gradients, momenta, _MOMENTUM)
+        # The order of a matrix's columns does not matter, so they stay as they lie in memory.
+        order = 0, *sorted(range(1, kernels[0].ndim), key=kernels[0].stride, reverse=True)
+        nesterov = torch.stack([gradient.permute(order) for gradient in gradients])
+        blocks = nesterov.reshape(-1, self._rows_per_block(kernels[0]), kernels[0][0].numel())
+        orthogonal = zeropower_via_newtonschulz(blocks, *_NEWTON_SCHULZ, dtype=self._precision)
+        updates = orthogonal.float().reshape(nesterov.shape).unbind()
         torch._foreach_mul_(kernels, 1 - rate * decay)
-        torch._foreach_add_(kernels, updates, alpha=-rate * get_lr_scale(nesterov.shape))
+        laid_out = [weights.permute(order) for weights in kernels]
+        torch._foreach_add_(laid_out, updates, alpha=-rate * get_lr_scale(blocks.shape))
+
+    def _rows_per_block(self, kernel: Tensor) -> int:
+        """A matrix's cost grows with the square of its rows. On a CPU, it can match that of the network."""
+        if kernel.device.type != "cpu":
+            return len(kernel)
+        return max(rows for rows in range(1, min(len(kernel), self._cpu_block) + 1) if len(kernel) % rows == 0)
 
 
 class LinearSchedule:

@@ -46,7 +46,7 @@ def train_step(student: Student, kit: Kit, batch: Batch, moment: Moment) -> None
 
     # The teacher completes the labels on the plain view: those that it is sure of, and for the discriminator all.
     targets, boxes = [given], None
-    if completion and kit.completer and kit.teacher and moment.progress >= completion.start:
+    if completion and kit.completer and kit.teacher and kit.completer.is_due(moment):
         logits = kit.teacher(images)
         targets.append(kit.completer.complete(logits, given, moment))
         targets += [teaching.completed(logits, given, confidence=0)] if kit.adversarial else []

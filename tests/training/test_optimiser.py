@@ -13,7 +13,7 @@ from tests.training.trainers import FLAT, SOLID, started
 def test_hidden_kernels_move_as_under_timms_muon_and_the_rest_as_under_adamw(planned, dataset):
     network = started(dataset).network
     twin = copy.deepcopy(network)
-    ours = MuonWithAdamW(network, 0.01, 0.05, torch.bfloat16)
+    ours = MuonWithAdamW(network, Muon(), 0.01, torch.bfloat16)
     twins = dict(zip(network.parameters(), twin.parameters(), strict=True))
     hidden, others = ([twins[weights] for weights in group["params"]] for group in ours.param_groups)
     assert len(hidden) + len(others) == len(twins)
@@ -31,6 +31,20 @@ def test_hidden_kernels_move_as_under_timms_muon_and_the_rest_as_under_adamw(pla
             optimizer.step()
     # Two steps move a weight by about 0.004.
     torch.testing.assert_close(list(twins), list(twins.values()), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("block", "rows"), [(4, 4), (12, 8), (1000, 32)])
+def test_a_cpu_orthogonalises_equal_blocks_of_rows_and_moves_them_as_far(planned, block, rows):
+    network = started(SOLID).network
+    optimizer = MuonWithAdamW(network, Muon(cpu_block=block, weight_decay=0), 1.0, torch.float32)
+    kernel = next(weights for weights in optimizer.param_groups[0]["params"] if weights.shape[:2] == (32, 32))
+    before = kernel.detach().clone()
+    # Every block has the same gradient. Taken whole, the kernel would have too few directions for this.
+    kernel.grad = torch.empty_like(kernel).copy_(torch.randn_like(kernel[:rows]).repeat(32 // rows, 1, 1, 1, 1))
+    optimizer.step()
+    blocks = (kernel.detach() - before).reshape(32 // rows, rows, -1)
+    strengths = torch.linalg.svdvals(blocks) / (0.2 * blocks.shape[2] ** 0.5)
+    assert 0.65 < strengths.min() <= strengths.max() < 1.25
 
 
 def rates(steps, numbers):

@@ -102,6 +102,15 @@ def test_vicinal_examples_are_for_cases_that_each_show_few_of_the_structures(sha
     assert (recipe.vicinal is not None) == mixed
 
 
+@pytest.mark.parametrize(
+    ("settings", "unlabelled", "every"),
+    [([], 0, 2), ([], 1, 1), (["adversarial=on"], 0, 1), (["teacher.completion.every=3"], 1, 3)],
+)
+def test_the_teacher_skips_steps_only_where_nothing_depends_on_it(settings, unlabelled, every):
+    recipe, _ = adapted(with_settings(*settings), DatasetFacts(0, 9, unlabelled, 3), (), "T")
+    assert recipe.completion.every == every
+
+
 def test_rotations_are_limited_only_where_anatomy_has_sides_and_labels_are_missing():
     def limit(facts):
         return adapted(DEFAULT, facts, (), "T")[0].rotation_limit

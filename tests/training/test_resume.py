@@ -102,6 +102,28 @@ def test_a_run_in_format_2_keeps_its_rescue_from_the_first_step(planned):
     assert trainer.kit.recipe.rescue.after == 0
 
 
+def test_a_run_in_format_3_keeps_whole_kernels_and_a_teacher_in_every_step(planned, monkeypatch):
+    loader = started(FLAT).dataloader_train
+    batches = [next(loader) for _ in range(6)]
+
+    monkeypatch.setattr(nnUNetTrainerRAMP, "recipe", overridden(DEFAULT, {"teacher": {"completion": {"every": 1}}}))
+    run_on(unbroken := trainer_for(FLAT, "", "epochs=3", name="unbroken"), batches)
+    with pytest.raises(Killed):
+        run_on(trainer_for(FLAT, "", "epochs=3"), batches, stop_after=3)
+    checkpoint = checkpoint_in(folder := fold_folder(FLAT, short(FLAT, "epochs=3")), "latest")
+    checkpoint["ramp"]["format"], recipe = 3, checkpoint["ramp"]["recipe"]
+    del recipe["muon"]["cpu_block"], recipe["teacher"]["completion"]["every"]
+    torch.save(checkpoint, folder / "checkpoint_latest.pth")
+
+    # Named, since `auto` gives 1 on a phantom with unlabelled cases.
+    monkeypatch.setattr(nnUNetTrainerRAMP, "recipe", overridden(DEFAULT, {"teacher": {"completion": {"every": 2}}}))
+    resumed = trainer_for(FLAT, "", "epochs=3")
+    maybe_load_checkpoint(resumed, continue_training=True, validation_only=False)
+    run_on(resumed, batches)
+    assert torch.equal(weights_of(resumed)["student"], weights_of(unbroken)["student"])
+    assert resumed.kit.recipe.muon.cpu_block >= 1000
+
+
 def test_a_kill_while_saving_leaves_a_run_that_resumes(planned, monkeypatch):
     name, write = short(FLAT, "epochs=3"), Path.write_bytes
 

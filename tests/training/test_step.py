@@ -92,6 +92,14 @@ def test_the_rescue_changes_no_weight_before_its_step(planned):
     assert not torch.equal(result("rescue.after=2", 3), result("rescue=off", 3))
 
 
+def test_the_teacher_predicts_only_in_the_steps_that_are_due(planned):
+    trainer = started(FLAT, "", "epochs=5", "teacher.completion.start=0.4", "teacher.completion.every=2")
+    predicted = []
+    trainer.kit.teacher.network.register_forward_hook(lambda *_: predicted.append(trainer.kit.steps_done - 1))
+    completed = [number for number, measured in enumerate(stepped(trainer, 10)) if "completion" in measured]
+    assert predicted == completed == [5, 7, 9]
+
+
 def test_the_teacher_leaves_a_structure_open_until_it_has_learnt_it(planned):
     kit = started(FLAT).kit
     truth = torch.tensor([0, 1, 2, 3]).expand(3, 1, 1, 4)
@@ -129,6 +137,7 @@ CHANGES = {
     "muon.weight_decay": 1,
     "muon.warm_up": 0.9,
     "muon.full_rate_steps": 1,
+    "muon.cpu_block": 4,
     "rescue.weight": 2,
     "rescue.below": 0.1,
     "rescue.after": 2,
@@ -154,6 +163,7 @@ CHANGES = {
     "teacher.decay": 0.1,
     "teacher.labelled_share": 0.8,
     "teacher.completion.start": 0,
+    "teacher.completion.every": 2,
     "teacher.completion.confidence": 0.99,
     "teacher.completion.weight": 0.4,
     "teacher.completion.mixing.share": 0.1,
