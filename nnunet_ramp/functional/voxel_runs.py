@@ -26,6 +26,8 @@ def voxel_runs(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
     for start in range(0, voxels, length):
         run = flat[..., start : start + length]
         if _outputs_innermost(outputs):
+            if run.is_cpu and run.stride(2) == 1:
+                run = run.contiguous()  # Transposing straight from planes that lie far apart thrashes the cache.
             copy = run.new_empty(run.mT.shape, dtype=torch.float32).mT
         else:
             copy = run.new_empty(run.shape, dtype=torch.float32)
