@@ -5,7 +5,6 @@ It takes the options of `benchmarks.accuracy`, prints Markdown, and saves accura
 
 import argparse
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,9 @@ from benchmarks.scenarios import SCENARIOS
 
 Results = dict[str, dict[str, dict[int, Any]]]
 """By scenario, method and seed."""
-_TIMED = {"chest-5-64px": "tuning"}
-_EPOCHS = (3, 5, 10, 20, 30, 100)
-_PLOTTED = {"oracle": "nnU-Net, every label", "RAMP rescue.after=0": "nnUNetTrainerRAMP, partial labels"}
+_TIMED = ("chest-5-64px", "heart", "atrium")
+_EPOCHS = (3, 5, 10, 15, 20, 30, 100)
+_PLOTTED = {"oracle": "nnU-Net, every label", "RAMP": "nnUNetTrainerRAMP, partial labels"}
 
 
 def on_shared_seeds(*methods: dict[int, Any]) -> list[list[float]]:
@@ -61,15 +60,16 @@ def print_tables(results: Results, methods: list[str]) -> None:
 
 def plot_time(options: argparse.Namespace, path: Path) -> None:
     """Score against training time, for each length that has been run on seed 0. Each dot is a whole run."""
-    figure = Figure(figsize=(6.4 * len(_TIMED), 3.6), layout="constrained")
-    for panel, (name, split) in zip(figure.subplots(1, len(_TIMED), squeeze=False)[0], _TIMED.items(), strict=True):
-        scores = replace(options.scores, split=split)
+    figure = Figure(figsize=(4 * len(_TIMED), 3.6), layout="constrained")
+    for panel, name in zip(figure.subplots(1, len(_TIMED)), _TIMED, strict=True):
         for method, label in _PLOTTED.items():
             runs = {
                 100 * epochs: Run(name, 0, f"{method} epochs={epochs}", options.data, options.work)
                 for epochs in _EPOCHS
             }
-            found = {steps: own for steps, run in runs.items() if (own := scores.of(run)) and own.get("seconds")}
+            found = {
+                steps: own for steps, run in runs.items() if (own := options.scores.of(run)) and own.get("seconds")
+            }
             dots = {steps: (own["seconds"], own["score"]) for steps, own in found.items()}
             panel.semilogx(*zip(*dots.values(), strict=True), "o-", label=label)
             for steps, (seconds, score) in dots.items():
